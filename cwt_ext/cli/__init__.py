@@ -12,6 +12,8 @@ from cwt_ext.cli.forecast import forecast
 from cwt_ext.cli.info import info
 from cwt_ext.cli.inspect import inspect
 from cwt_ext.cli.sweep import sweep
+from cwt_ext.cli.wording import for_terminal
+from cwt_ext.errors import InputError
 
 app = typer.Typer(
     help="Forecast a logger's readings with the Clockwork Triggered LSTM.",
@@ -29,10 +31,6 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="cwt")
-    except (ValueError, OSError) as error:
-        from cwt_ext.tables import InputError
-
-        if not isinstance(error, InputError | OSError):
-            raise
-        print("error:", *str(error).splitlines(), file=sys.stderr)
+    except (InputError, OSError) as error:
+        print("error:", for_terminal(error), file=sys.stderr)
         sys.exit(1)

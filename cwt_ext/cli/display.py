@@ -8,6 +8,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
+from cwt_ext.cli.wording import for_terminal
 from cwt_ext.forecast.ranks import launched_rank
 from cwt_ext.forecast.scores import SHOWN, shown
 from cwt_ext.forecast.training import Epoch, Progress
@@ -22,7 +23,7 @@ def console(stderr: bool = False, any_rank: bool = False) -> Console:
 
 
 def say(*lines: str) -> None:
-    console().print(*lines, sep="\n", soft_wrap=True)
+    console().print(*map(for_terminal, lines), sep="\n", soft_wrap=True)
 
 
 @contextmanager

@@ -9,6 +9,8 @@ import typer
 
 from cwt_ext.cli.options import File, Overwrite
 from cwt_ext.cli.reading import with_reading_options
+from cwt_ext.cli.wording import for_terminal
+from cwt_ext.errors import InputError
 
 
 @with_reading_options
@@ -28,7 +30,7 @@ def forecast(
     """Forecast the steps after a file's last row, with intervals, as CSV."""
     from cwt_ext.forecast import Forecaster
     from cwt_ext.forecast.storage import replacing
-    from cwt_ext.tables import InputError, read_table, write_csv
+    from cwt_ext.tables import read_table, write_csv
 
     if out is not None and out.exists():
         if out.is_dir():
@@ -46,7 +48,7 @@ def forecast(
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
         frame = forecaster.predict(table, later)
     for warning in raised:
-        print(f"warning: {warning.message}", file=sys.stderr)
+        print(f"warning: {for_terminal(warning.message)}", file=sys.stderr)
     if out is None:
         write_csv(frame, sys.stdout)
     else:

@@ -10,11 +10,12 @@ from typing import Any
 import pandas as pd
 
 from cwt_ext.cli import display
+from cwt_ext.errors import InputError
 from cwt_ext.forecast import Forecaster, score
 from cwt_ext.forecast.report import write_report
 from cwt_ext.forecast.run import Run, training_run
 from cwt_ext.forecast.storage import DESCRIPTION, remove_partials, replacing
-from cwt_ext.tables import InputError, as_table, write_csv
+from cwt_ext.tables import as_table, write_csv
 
 METRICS, BACKTEST, REPORT = "metrics.json", "backtest.csv", "report.html"
 CHECKPOINT = "checkpoint.safetensors"

@@ -5,12 +5,13 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import ForecastWarning
 from cwt_ext.forecast.dataset import Dataset
 
 
 def caution(text: str) -> None:
     """Warn at the line that called `predict`, from two levels inside it."""
-    warnings.warn(text, stacklevel=5)
+    warnings.warn(text, ForecastWarning, stacklevel=5)
 
 
 def check_windows(data: Dataset, origins: np.ndarray) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast import storage
 from cwt_ext.forecast.cautions import check_windows
 from cwt_ext.forecast.dataset import Dataset
@@ -24,7 +25,7 @@ from cwt_ext.forecast.seen import Seen
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
 from cwt_ext.forecast.training import Epoch, Progress
-from cwt_ext.tables import InputError, Table, as_table
+from cwt_ext.tables import Table, as_table
 
 MOST_FORECASTS = 50_000_000
 _FEWEST_WINDOWS = {"training": 8, "validation": 2}

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from pandas.api.extensions import take
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.cautions import caution
 from cwt_ext.forecast.schema import Schema, missing_share, require_columns
-from cwt_ext.tables import InputError, Table, local_time
+from cwt_ext.tables import Table, local_time
 
 
 def extend(

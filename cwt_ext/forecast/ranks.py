@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cwt_ext.tables import InputError
+from cwt_ext.errors import InputError
 
 T = TypeVar("T")
 Job = TypeVar("Job")

@@ -13,13 +13,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.checkpoint import Checkpoint, Stage, difference, identify
 from cwt_ext.forecast.ranks import Ranks, joined
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.state import TrainingState
 from cwt_ext.forecast.stopping import StopRequests, stop
 from cwt_ext.forecast.storage import remove_partials
-from cwt_ext.tables import InputError, Table
+from cwt_ext.tables import Table
 
 _MOST_SECONDS_UNSAVED = 60
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError, no_such_column
 from cwt_ext.forecast.cycles import calendar_width, choose_cycles, choose_season, shows_weekdays
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.split import TRAIN, VALIDATION
 from cwt_ext.forecast.windows import Layout
-from cwt_ext.tables import InputError, Table, column_kind
-from cwt_ext.tables.errors import no_such_column
+from cwt_ext.tables import Table, column_kind
 
 MOST_CHANNELS = 2_000
 _MOST_CATEGORIES = 32

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cwt_ext.tables import InputError
+from cwt_ext.errors import InputError
 
 BASELINES = ("persistence", "seasonal")
 SHOWN = {

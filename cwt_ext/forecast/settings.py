@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from cwt_ext.tables import InputError
+from cwt_ext.errors import InputError
 
 _WHOLE_NUMBERS = {
     "window": (1, 10_000),

@@ -8,8 +8,9 @@ from itertools import accumulate
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.tables import InputError, Table
+from cwt_ext.tables import Table
 
 TRAIN, VALIDATION, TEST, UNUSED = range(4)
 

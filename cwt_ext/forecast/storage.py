@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from cwt_ext.tables import InputError
+from cwt_ext.errors import InputError
 
 FORMAT = 1
 DESCRIPTION = "model.json"

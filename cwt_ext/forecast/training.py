@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.ranks import Ranks
 from cwt_ext.forecast.run import Run
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.state import Epoch, TrainingState
-from cwt_ext.tables import InputError
 
 _BETAS = (0.9, 0.99)
 _EPSILON = 1e-8

@@ -1,6 +1,6 @@
 """From a logger's file, or any data frame, to a table on a regular time grid."""
 
-from cwt_ext.tables.errors import InputError
+from cwt_ext.errors import InputError
 from cwt_ext.tables.export import write_csv
 from cwt_ext.tables.grid import Grid, local_time
 from cwt_ext.tables.summary import column_kind

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cwt_ext.tables.errors import InputError
+from cwt_ext.errors import InputError
 
 Text: TypeAlias = pa.ChunkedArray  # trimmed strings, null where empty
 Cells: TypeAlias = Text | np.ndarray | pd.DatetimeIndex | pd.Categorical

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import Text, distinct, mask, sample
-from cwt_ext.tables.errors import InputError
 from cwt_ext.tables.grid import DAY, SECOND, infer_grid
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import CLOCK, DATE_AND_CLOCK, DATE_LAST, MONTHS

@@ -9,7 +9,7 @@ from dataclasses import replace
 import chardet
 import pyarrow as pa
 
-from cwt_ext.tables.errors import InputError
+from cwt_ext.errors import InputError
 from cwt_ext.tables.layout import HEAD_ROWS, Layout, find_layout
 from cwt_ext.tables.rows import read_rows, split
 from cwt_ext.tables.settings import Reading

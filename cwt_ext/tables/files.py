@@ -14,9 +14,9 @@ import pandas as pd
 import pyarrow as pa
 import python_calamine
 
+from cwt_ext.errors import InputError, counted, quoted
 from cwt_ext.tables.cells import Columns, trimmed
 from cwt_ext.tables.delimited import read_delimited
-from cwt_ext.tables.errors import InputError, counted, quoted
 from cwt_ext.tables.layout import Layout, column_names
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.stray_rows import without_stray_rows

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from cwt_ext.tables.errors import InputError, counted
+from cwt_ext.errors import InputError, counted
 
 SECOND = 1_000_000  # times are whole microseconds
 DAY = 86_400 * SECOND

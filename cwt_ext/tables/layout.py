@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import tidy, unique_names
-from cwt_ext.tables.errors import InputError
 from cwt_ext.tables.spelling import MISSING, TIME_NAME, is_clock, is_date, is_value
 
 HEAD_ROWS = 400  # the table must start within this many rows

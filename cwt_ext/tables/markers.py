@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from cwt_ext.errors import InputError, counted, no_such_column, quoted
 from cwt_ext.tables.cells import spell
-from cwt_ext.tables.errors import InputError, counted, no_such_column, quoted
 from cwt_ext.tables.settings import Reading, as_numbers
 from cwt_ext.tables.values import Values
 

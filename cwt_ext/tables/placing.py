@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from cwt_ext.tables.errors import InputError, counted
+from cwt_ext.errors import InputError, counted
 from cwt_ext.tables.grid import DAY, SECOND, Grid, commonest, infer_grid, steps_between
 from cwt_ext.tables.settings import Reading
 

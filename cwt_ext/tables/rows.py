@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from cwt_ext.tables.errors import InputError, counted, quoted
+from cwt_ext.errors import InputError, counted, quoted
 from cwt_ext.tables.layout import Layout
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import MISSING, is_number, is_value

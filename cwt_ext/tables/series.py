@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from cwt_ext.tables.errors import InputError, quoted
+from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.values import Values
 

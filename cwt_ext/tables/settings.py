@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 import pandas as pd
 
-from cwt_ext.tables.errors import InputError
+from cwt_ext.errors import InputError
 
 Range = tuple[float | None, float | None]
 _ATTRIBUTE = "cwt_ext"

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
+from cwt_ext.errors import InputError, counted, quoted
 from cwt_ext.tables.cells import Columns, Text, mask
-from cwt_ext.tables.errors import InputError, counted, quoted
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import MISSING, is_number, is_value
 from cwt_ext.tables.values import numbers_in

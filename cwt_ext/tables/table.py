@@ -10,8 +10,8 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError, counted, no_such_column
 from cwt_ext.tables.cells import Columns, columns_of, select
-from cwt_ext.tables.errors import InputError, counted, no_such_column
 from cwt_ext.tables.grid import Grid
 from cwt_ext.tables.markers import blank_non_readings
 from cwt_ext.tables.placing import (

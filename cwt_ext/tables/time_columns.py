@@ -8,10 +8,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables import dates, time_numbers
 from cwt_ext.tables.cells import Cells, Columns, Text, as_text, distinct, sample
 from cwt_ext.tables.dates import NOT_A_TIME, Stamps
-from cwt_ext.tables.errors import InputError, quoted
 from cwt_ext.tables.grid import DAY, commonest, microseconds
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import MISSING, MONTHS, TIME_NAME, is_clock, is_date, is_number

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError, counted, no_such_column, quoted
 from cwt_ext.tables.cells import Cells, Columns, as_text
-from cwt_ext.tables.errors import InputError, counted, no_such_column, quoted
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import is_clock
 from cwt_ext.tables.time_columns import Search, holds_dates, mostly

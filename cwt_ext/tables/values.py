@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cwt_ext.errors import InputError, counted, quoted
 from cwt_ext.tables.cells import Columns, Text, as_text, blanked, distinct, mask, sample, tidy
-from cwt_ext.tables.errors import InputError, counted, quoted
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import ALWAYS_MISSING, MISSING, UNIT, is_number
 

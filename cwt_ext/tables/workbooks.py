@@ -7,8 +7,8 @@ import zipfile
 import pyarrow as pa
 from python_calamine import CalamineWorkbook
 
+from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables.cells import spell
-from cwt_ext.tables.errors import InputError, quoted
 from cwt_ext.tables.layout import HEAD_ROWS, Layout, find_layout
 from cwt_ext.tables.settings import Reading
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError, counted, quoted
 from cwt_ext.tables.cells import Columns, as_text, distinct, sample, select
 from cwt_ext.tables.dates import Stamps
-from cwt_ext.tables.errors import InputError, counted, quoted
 from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import is_number
 

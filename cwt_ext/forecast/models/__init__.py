@@ -1,5 +1,6 @@
 """The models, by name."""
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.models.base import Model, Task
 from cwt_ext.forecast.models.cells import AttentiveBiLstm, AttentiveCwtLstm, Clockwork, Lstm
 from cwt_ext.forecast.models.linear import Linear
@@ -7,7 +8,6 @@ from cwt_ext.forecast.models.naive import Persistence, SeasonalNaive
 from cwt_ext.forecast.models.recurrent import Recurrent
 from cwt_ext.forecast.models.regression import BoostedTrees, Ridge, SupportVectors
 from cwt_ext.forecast.models.varmax import Varmax
-from cwt_ext.tables import InputError
 
 __all__ = ["MODELS", "Model", "Task", "model_class"]
 

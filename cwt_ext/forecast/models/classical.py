@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.models.base import Model
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.windows import Layout, Windows
-from cwt_ext.tables import InputError
 
 Arrays = dict[str, np.ndarray]
 Choice = dict[str, Any]

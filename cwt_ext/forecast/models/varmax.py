@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.models.base import Task
 from cwt_ext.forecast.models.classical import (
     MOST_VALIDATION_WINDOWS,
@@ -26,7 +27,6 @@ from cwt_ext.forecast.models.classical import (
 )
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.windows import Layout, Windows, spread_out
-from cwt_ext.tables import InputError
 
 _MOST_WINDOWS = 16_384
 _MOST_REGRESSORS = 360

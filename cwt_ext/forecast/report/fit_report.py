@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import counted
 from cwt_ext.forecast.report.charts import Chart, Line, line_chart
 from cwt_ext.forecast.report.page import Page
 from cwt_ext.forecast.scores import interval_levels, shown
 from cwt_ext.tables import Table, as_table
-from cwt_ext.tables.errors import counted
 from cwt_ext.tables.summary import autocorrelation, strongest_cycle, summarise, useful_lags
 
 _MOST_TARGETS = 12  # with charts of their own

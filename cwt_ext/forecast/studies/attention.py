@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from cwt_ext.attention import TemporalPatternAttention
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.dataset import Dataset
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models.recurrent import Recurrent
-from cwt_ext.tables import InputError, as_table
+from cwt_ext.tables import as_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

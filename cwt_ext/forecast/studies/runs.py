@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext import __version__
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.classical import Classical
@@ -19,7 +20,7 @@ from cwt_ext.forecast.scores import large_changes, point_scores
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.noise import block_errors
-from cwt_ext.tables import InputError, local_time
+from cwt_ext.tables import local_time
 
 Run = dict[str, Any]
 """`scores` and more, or `error` alone if the model could not do the task."""

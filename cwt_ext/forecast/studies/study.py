@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import pandas as pd
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.forecaster import Forecaster, Names
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.recurrent import Recurrent
@@ -20,7 +21,7 @@ from cwt_ext.forecast.scores import SHOWN
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.runs import Run, Runner, Scorer
-from cwt_ext.tables import InputError, write_csv
+from cwt_ext.tables import write_csv
 
 MOST_SEEDS = 1_000
 BARE = {"linear": False, "calendar": False, "members": 1}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.forecaster import Names
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.recurrent import Recurrent
@@ -15,7 +16,6 @@ from cwt_ext.forecast.studies.noise import Ratio
 from cwt_ext.forecast.studies.pages import sweep_page
 from cwt_ext.forecast.studies.runs import Scorer
 from cwt_ext.forecast.studies.study import Entry, Study
-from cwt_ext.tables import InputError
 
 _OF_ANY_MODEL = ("window", "calendar", "max_gap")
 _OF_NETWORKS = ("batch_size", "hidden", "members", "linear", "lr", "weight_decay", "clip", "epochs")

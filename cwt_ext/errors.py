@@ -1,4 +1,8 @@
-"""The one error for users' mistakes, and the wording that messages share."""
+"""The error for users' mistakes, the warning for doubtful forecasts, and their shared wording.
+
+A message names a Python argument in backticks, as `horizon` or `dayfirst=True`. The command line
+rewrites those as its flags, so no library code names a flag.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,6 +11,10 @@ from typing import SupportsFloat
 
 class InputError(ValueError):
     """A file, table or option that cannot be used. The message is one line and names the cause."""
+
+
+class ForecastWarning(UserWarning):
+    """A model or forecast was made, but there is a reason to doubt it."""
 
 
 def quoted(items: Iterable[object], most: int = 6) -> str:
