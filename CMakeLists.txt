@@ -30,7 +30,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 add_subdirectory(csrc/cpu)
-pybind11_add_module(_cpu NO_EXTRAS csrc/bindings.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/python/cpu.cpp)
 target_link_libraries(_cpu PRIVATE cwt_cpu)
 
 add_subdirectory(csrc/cuda)

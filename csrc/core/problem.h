@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/design.h"
+#include "core/layer_config.h"
 #include "core/schedule.h"
 #include "core/view.h"
 
@@ -17,7 +17,7 @@ struct Parameters {
 
 class Problem {
  public:
-  const Design& design;
+  const LayerConfig& config;
   View input;   // (steps, batch, input_size), or packed (total_rows, input_size)
   View h0, c0;  // (directions, batch, hidden); absent for a zero state
   int64_t clock, directions;
@@ -25,13 +25,13 @@ class Problem {
   bool bias = false;
   Parameters parameters[2];
 
-  Problem(const Design& design, const View& input, const View& batch_sizes, const View& h0,
+  Problem(const LayerConfig& config, const View& input, const View& batch_sizes, const View& h0,
           const View& c0, const std::vector<View>& weights, int64_t directions, int64_t clock)
-      : design(design), input(input), h0(h0), c0(c0), clock(clock), directions(directions) {
+      : config(config), input(input), h0(h0), c0(c0), clock(clock), directions(directions) {
     require(directions == 1 || directions == 2, "a layer has 1 or 2 directions, not ", directions);
     require(clock >= 0 && clock <= kMaxTime, "clock must be from 0 to 2^62, not ", clock);
     read_sizes(batch_sizes);
-    require(design.cell == Cell::kLstm ? h0.given == c0.given : !c0,
+    require(config.cell == Cell::kLstm ? h0.given == c0.given : !c0,
             "c0 goes with h0, and only for the LSTM cell");
     if (h0) expect_state("h0", h0);
     if (c0) expect_state("c0", c0);
@@ -62,18 +62,18 @@ class Problem {
   }
 
   void expect_state(const char* name, const View& view) const {
-    view.expect(name, input.dtype, input.device, {directions, batch, design.hidden_size});
+    view.expect(name, input.dtype, input.device, {directions, batch, config.hidden_size});
   }
 
   void read_parameters(const std::vector<View>& views, Parameters (&result)[2]) const {
-    const int64_t each = bias ? 4 : 2, gate_rows = design.gates() * design.hidden_size;
+    const int64_t each = bias ? 4 : 2, gate_rows = config.gates() * config.hidden_size;
     require(static_cast<int64_t>(views.size()) == each * directions,
             "each direction needs two weight matrices and either two biases or none");
     for (int64_t direction = 0; direction < directions; ++direction) {
       const View* own = views.data() + each * direction;
       own[0].expect_contiguous("weight_ih", input.dtype, input.device, {gate_rows, input_size});
       own[1].expect_contiguous("weight_hh", input.dtype, input.device,
-                               {gate_rows, design.hidden_size});
+                               {gate_rows, config.hidden_size});
       if (bias) {
         own[2].expect_contiguous("bias_ih", input.dtype, input.device, {gate_rows});
         own[3].expect_contiguous("bias_hh", input.dtype, input.device, {gate_rows});

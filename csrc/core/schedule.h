@@ -1,7 +1,8 @@
-// When units fire and what they read: the clockwork rules, for CPU and CUDA.
+// When units fire and what they can read: the clockwork rules, for CPU and CUDA.
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "core/portable.h"
 
@@ -15,10 +16,6 @@ struct Schedule {
   bool reverse;
 
   CWT_INLINE int64_t position(int64_t step) const { return reverse ? steps - 1 - step : step; }
-
-  CWT_INLINE bool fires(int64_t period, int64_t position) const {
-    return (clock + position + 1) % period == 0;
-  }
 
   CWT_INLINE int64_t firings_before(int64_t period, int64_t position) const {
     return (clock + position) / period - clock / period;
@@ -38,8 +35,10 @@ struct Schedule {
   }
 };
 
-CWT_INLINE bool reads(int64_t reader_period, int64_t source_period) {
-  return source_period >= reader_period;
+// Periods with a common factor never fire on consecutive steps, so under reset neither band ever
+// sees the other's h.
+inline bool can_fire_consecutively(int64_t period, int64_t other_period) {
+  return std::gcd(period, other_period) == 1;
 }
 
 // Whether a unit's own state can reach its next firing.

@@ -21,9 +21,9 @@ struct Blocking {
 constexpr Blocking kAroundCachedWeights{24, 128};
 constexpr Blocking kAroundLargeWeights{36, 256};
 
-int64_t own_weights(const Design& design, const Band& band, int64_t lanes) {
-  if (!keeps_state(band.period, design.hold)) return 0;
-  return band.size * ceil_div(design.gates() * band.size, lanes);
+int64_t own_weights(const LayerConfig& config, const Band& band, int64_t lanes) {
+  if (!keeps_state(band.period, config.hold)) return 0;
+  return band.size * ceil_div(config.gates() * band.size, lanes);
 }
 
 // A lone row is limited by loading the weights, and takes as long as two.
@@ -38,9 +38,9 @@ int64_t fewest_rows(int64_t weights) {
 // The mean work of one step of one row.
 double step_work(const Problem& problem, int64_t lanes) {
   double work = 0, faster_vectors = 0;
-  for (const Band& band : problem.design.bands) {
-    const double vectors = ceil_div(problem.design.gates() * band.size, lanes);
-    work += (own_weights(problem.design, band, lanes) + faster_vectors * band.size +
+  for (const Band& band : problem.config.bands) {
+    const double vectors = ceil_div(problem.config.gates() * band.size, lanes);
+    work += (own_weights(problem.config, band, lanes) + faster_vectors * band.size +
              vectors * (problem.input_size + kCellWork)) /
             band.period;
     faster_vectors += vectors;
@@ -91,11 +91,11 @@ Partition::Partition(const Problem& problem, const Schedule& schedule, int64_t t
   repays_a_thread = work >= kWorkPerThread;
   threads = std::clamp<double>(work / kWorkPerThread, 1, threads);
   int64_t weights = 0, vectors = 1;
-  for (const Band& band : problem.design.bands) {
-    weights = std::max(weights, own_weights(problem.design, band, lanes));
+  for (const Band& band : problem.config.bands) {
+    weights = std::max(weights, own_weights(problem.config, band, lanes));
     vectors = std::max(vectors, ceil_div(band.size, lanes));
   }
-  const int64_t largest = std::max(weights, problem.input_size * problem.design.gates() * vectors);
+  const int64_t largest = std::max(weights, problem.input_size * problem.config.gates() * vectors);
   const Blocking& blocking = largest > kCachedWeights ? kAroundLargeWeights : kAroundCachedWeights;
 
   // As many teams as there are rows for, unless fewer and larger ones use more of the threads.
@@ -127,8 +127,8 @@ Partition::Partition(const Problem& problem, const Schedule& schedule, int64_t t
   for (Block& block : blocks) block.chunks = cut_chunks(problem, schedule, block.rows, chunk_steps);
 }
 
-bool Partition::shares_steps(const Design& design, const Band& band, int64_t lanes) const {
-  const int64_t work = serial_work(own_weights(design, band, lanes), block_rows);
+bool Partition::shares_steps(const LayerConfig& config, const Band& band, int64_t lanes) const {
+  const int64_t work = serial_work(own_weights(config, band, lanes), block_rows);
   return work == 0 || work >= kWorkPerMeeting * members;
 }
 

@@ -37,7 +37,7 @@ struct Partition {
   int64_t threads() const { return teams * members; }
 
   // Whether a band's step is long enough for its members to gain by meeting after each.
-  bool shares_steps(const Design& design, const Band& band, int64_t lanes) const;
+  bool shares_steps(const LayerConfig& config, const Band& band, int64_t lanes) const;
 };
 
 }  // namespace cwt::cpu

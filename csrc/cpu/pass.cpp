@@ -16,7 +16,7 @@ void check_type(const Problem& problem) {
 }
 
 void check_output(const Problem& problem, const char* name, const View& view) {
-  problem.expect_sequence(name, view, problem.directions * problem.design.hidden_size);
+  problem.expect_sequence(name, view, problem.directions * problem.config.hidden_size);
 }
 
 void check_written_state(const Problem& problem, const char* name, const View& view) {
@@ -35,7 +35,7 @@ void ForwardPass::check() const {
   check_output(problem, "output", output);
   check_dense("output", output);
   check_written_state(problem, "h_n", h_n);
-  if (problem.design.cell == Cell::kLstm) check_written_state(problem, "c_n", c_n);
+  if (problem.config.cell == Cell::kLstm) check_written_state(problem, "c_n", c_n);
   if (reserve) check_reserve(problem, reserve);
 }
 

@@ -14,12 +14,12 @@ void list_weight_rows(BandPlan& plan, int64_t hidden_size, int64_t lanes) {
   int64_t* row = plan.weight_rows.data();
   for (const Slice& slice : plan.slices) {
     for (int64_t gate = 0; gate < plan.gates; ++gate) {
-      for (const Run& run : plan.band.runs) {
-        const int64_t begin = std::max(run.offset, slice.units.begin);
-        const int64_t count = std::min(run.offset + run.size, slice.units.end) - begin;
+      for (const Segment& segment : plan.band.segments) {
+        const int64_t begin = std::max(segment.offset, slice.units.begin);
+        const int64_t count = std::min(segment.offset + segment.size, slice.units.end) - begin;
         if (count <= 0) continue;
         std::iota(row, row + count,
-                  kLstmGateOf[gate] * hidden_size + run.unit + begin - run.offset);
+                  kLstmGateOf[gate] * hidden_size + segment.unit + begin - segment.offset);
         row += count;
       }
     }
@@ -35,15 +35,15 @@ Plan::Plan(const Problem& problem, int64_t direction, int64_t threads, int64_t l
       lanes(lanes),
       schedule(problem.schedule(direction)),
       partition(problem, schedule, threads, lanes),
-      input_run_{0, 0, problem.input_size} {
-  const Design& design = problem.design;
-  allocate(row_stride(design.gates() * design.hidden_size));  // kZeroRow
+      input_segment_{0, 0, problem.input_size} {
+  const LayerConfig& config = problem.config;
+  allocate(row_stride(config.gates() * config.hidden_size));  // kZeroRow
   input_stride = row_stride(problem.input_size + problem.bias);
   inputs = allocate(partition.chunk_steps * partition.block_rows * input_stride);
 
-  bands.reserve(design.bands.size());
+  bands.reserve(config.bands.size());
   int64_t reserve_start = direction * (reserve_size(problem) / problem.directions);
-  for (const Band& band : design.bands) {
+  for (const Band& band : config.bands) {
     add_band(band, reserve_start);
     reserve_start += band_reserve_size(problem, band);
   }
@@ -72,7 +72,7 @@ int64_t Plan::row_stride(int64_t width) const {
 }
 
 void Plan::add_band(const Band& band, int64_t reserve_start) {
-  const int64_t gates = live_gates(problem.design, band, problem.h0.given);
+  const int64_t gates = live_gates(problem.config, band, problem.h0.given);
   const int64_t stride = row_stride(band.size), slot_size = partition.block_rows * stride;
   const int64_t most_firings = ceil_div(partition.chunk_steps, band.period);
   BandPlan& plan = bands.emplace_back(BandPlan{
@@ -84,14 +84,14 @@ void Plan::add_band(const Band& band, int64_t reserve_start) {
       .h = allocate((most_firings + 1) * slot_size),
       .c = allocate(slot_size),
       .most_firings = most_firings,
-      .shares_steps = partition.shares_steps(problem.design, band, lanes),
+      .shares_steps = partition.shares_steps(problem.config, band, lanes),
       .records = Records(problem, band, reserve_start),
   });
   for (int64_t member = 0; member < partition.members; ++member) {
     const Range units = share(band.size, partition.members, member, lanes);
     plan.slices.push_back({units, {gates * units.begin, gates * units.end}});
   }
-  list_weight_rows(plan, problem.design.hidden_size, lanes);
+  list_weight_rows(plan, problem.config.hidden_size, lanes);
 }
 
 void Plan::add_terms(int64_t reader) {
@@ -104,20 +104,21 @@ void Plan::add_terms(int64_t reader) {
     const bool input = source == kInput;
     const int64_t width = input ? problem.input_size : bands[source].band.size;
     const int64_t depth = width + (input && problem.bias);
-    plan.terms.push_back({source, width, depth, input ? input_runs() : bands[source].band.runs,
-                          to_gates_size, to_source_size});
+    plan.terms.push_back({source, width, depth,
+                          input ? input_segments() : bands[source].band.segments, to_gates_size,
+                          to_source_size});
     to_gates_size += depth * round_up(plan.columns, lanes);
     to_source_size += round_up(plan.columns, lanes) * round_up(width, lanes);
   };
-  // Under reset a source must fire on the step before the reader, which needs coprime periods.
   const auto reaches = [&](int64_t source) {
-    return problem.design.hold || problem.h0 || std::gcd(period, bands[source].band.period) == 1;
+    return problem.config.hold || problem.h0 ||
+           can_fire_consecutively(period, bands[source].band.period);
   };
-  if (!problem.design.hold) add(kInput);
+  if (!problem.config.hold) add(kInput);
   for (int64_t source = slowest; source > reader; --source) {
     if (reaches(source)) add(source);
   }
-  if (problem.design.hold) add(kInput);
+  if (problem.config.hold) add(kInput);
   plan.recurrent = reaches(reader);
   if (plan.recurrent) add(reader);
 }
@@ -126,7 +127,7 @@ void Plan::add_terms(int64_t reader) {
 int64_t Plan::most_sums(int64_t reader) const {
   const int64_t firings = bands[reader].most_firings;
   int64_t sums = firings, changes = 1;
-  for (int64_t source = std::ssize(bands) - 1; problem.design.hold && source > reader; --source) {
+  for (int64_t source = std::ssize(bands) - 1; problem.config.hold && source > reader; --source) {
     changes += bands[source].most_firings;
     sums += std::min(firings, changes);
   }

@@ -21,10 +21,10 @@ constexpr int64_t kZeroRow = 0;  // an offset in the arena
 
 // One block of weights: what a source adds to a band's gates.
 struct Term {
-  int64_t source;             // a band, or kInput
-  int64_t width;              // of the source, without the bias
-  int64_t depth;              // the same, with it
-  std::span<const Run> runs;  // the source's columns in the weight matrix
+  int64_t source;                     // a band, or kInput
+  int64_t width;                      // of the source, without the bias
+  int64_t depth;                      // the same, with it
+  std::span<const Segment> segments;  // the source's columns in the weight matrix
   int64_t to_gates;   // offset of the packed weights that lead to the gates, and of their gradients
   int64_t to_source;  // offset of those that lead back
 };
@@ -64,7 +64,7 @@ class Plan {
   Plan(const Problem& problem, int64_t direction, int64_t threads, int64_t lanes);
   Plan(const Plan&) = delete;
 
-  std::span<const Run> input_runs() const { return {&input_run_, 1}; }
+  std::span<const Segment> input_segments() const { return {&input_segment_, 1}; }
 
   int64_t slot(const BandPlan& band, int64_t index) const {
     return band.h + index * partition.block_rows * band.stride;
@@ -76,7 +76,7 @@ class Plan {
   }
 
  private:
-  const Run input_run_;
+  const Segment input_segment_;
 
   int64_t allocate(int64_t size);
   int64_t row_stride(int64_t width) const;

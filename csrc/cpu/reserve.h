@@ -17,25 +17,25 @@ namespace cwt::cpu {
 enum Field { kInputGate, kCandidate, kOutputGate, kForgetGate, kPreviousCell };
 
 // Under reset, a slow band's forget gate can only ever act on a given initial state.
-inline int64_t live_gates(const Design& design, const Band& band, bool has_state) {
-  if (design.cell != Cell::kLstm) return 1;
-  return keeps_state(band.period, design.hold) || has_state ? 4 : 3;
+inline int64_t live_gates(const LayerConfig& config, const Band& band, bool has_state) {
+  if (config.cell != Cell::kLstm) return 1;
+  return keeps_state(band.period, config.hold) || has_state ? 4 : 3;
 }
 
-inline int64_t record_width(const Design& design, const Band& band, bool has_state) {
-  const int64_t gates = live_gates(design, band, has_state);
+inline int64_t record_width(const LayerConfig& config, const Band& band, bool has_state) {
+  const int64_t gates = live_gates(config, band, has_state);
   return (gates == 4 ? 6 : gates == 3 ? 4 : 1) * band.size;
 }
 
 // One direction's room for a band: enough for any clock and any lengths of packed rows.
 inline int64_t band_reserve_size(const Problem& problem, const Band& band) {
   const int64_t records = (problem.total_rows - problem.batch) / band.period + problem.batch;
-  return records * record_width(problem.design, band, problem.h0.given);
+  return records * record_width(problem.config, band, problem.h0.given);
 }
 
 inline int64_t reserve_size(const Problem& problem) {
   int64_t size = 0;
-  for (const Band& band : problem.design.bands) size += band_reserve_size(problem, band);
+  for (const Band& band : problem.config.bands) size += band_reserve_size(problem, band);
   return size * problem.directions;
 }
 
@@ -46,7 +46,7 @@ class Records {
   Range spare;  // the end of the band's room, which this call's firings do not reach
 
   Records(const Problem& problem, const Band& band, int64_t start)
-      : width(record_width(problem.design, band, problem.h0.given)),
+      : width(record_width(problem.config, band, problem.h0.given)),
         start_(start),
         batch_(problem.batch) {
     const Schedule schedule = problem.schedule(0);

@@ -34,7 +34,7 @@ bool Wiring::take_phase(const Chunk& chunk) {
     const int64_t period = plan_.bands[index].band.period;
     const int64_t wait = std::min(plan_.schedule.wait(period, chunk.first_step), steps_);
     const bool carried =
-        chunk.previous_rows > 0 && (keeps_state(period, plan_.problem.design.hold) ||
+        chunk.previous_rows > 0 && (keeps_state(period, plan_.problem.config.hold) ||
                                     plan_.schedule.wait(period, chunk.first_step - 1) == 0);
     const bool live = carried || reads_given_state;
     changed = changed || wait != bands[index].wait || live != bands[index].live;
@@ -52,7 +52,7 @@ void Wiring::list_firings(int64_t index) {
   int64_t sums = plan_.gate_sums;
   for (int64_t step = 0, next = wiring.wait; step < steps_; ++step) {
     if (step != next) {
-      wiring.slots[step + 1] = plan_.problem.design.hold ? wiring.slots[step] : kSilent;
+      wiring.slots[step + 1] = plan_.problem.config.hold ? wiring.slots[step] : kSilent;
       continue;
     }
     wiring.slots[step + 1] = plan_.slot(band, std::ssize(wiring.firings) + 1);
@@ -68,7 +68,7 @@ void Wiring::link_band(int64_t reader) {
   const std::vector<Term>& terms = plan_.bands[reader].terms;
   for (size_t index = 0; index < terms.size(); ++index) {
     const int64_t begin = count_;
-    if (plan_.problem.design.hold && terms[index].source > reader) {
+    if (plan_.problem.config.hold && terms[index].source > reader) {
       link_held(reader, terms[index]);
     } else {
       link_each_firing(reader, terms[index]);

@@ -36,7 +36,7 @@ list(JOIN architectures " " architectures)
 message(STATUS "Building the CUDA kernels for ${architectures}")
 
 pybind11_add_module(_cuda NO_EXTRAS time_loop.cu backward.cu forward.cu plan.cu product.cu
-                    bindings.cpp)
+                    ../python/cuda.cpp)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON
                       CUDA_RUNTIME_LIBRARY Static)
 target_compile_definitions(_cuda PRIVATE CWT_CUDA_ARCHITECTURES="${architectures}")

@@ -53,7 +53,7 @@ void backward(const Problem& problem, const View& reserve, const Results& upstre
               const Gradients& gradients, const Stream& stream, Library& library);
 
 // Whether every recurrent band's weights stay in registers and shared memory through both passes.
-bool fits_on_chip(const Design& design, int scalar_bytes, int device);
+bool fits_on_chip(const LayerConfig& config, int scalar_bytes, int device);
 
 // Throws if the device cannot run this build's kernels.
 void check_kernels(int device);

@@ -1,5 +1,4 @@
 #include <cstring>
-#include <numeric>
 
 #include "cuda/plan.cuh"
 
@@ -41,16 +40,16 @@ size_t append_words(std::vector<int64_t>& words, const std::vector<Item>& items)
   return start;
 }
 
-Method method_for(const Design& design, const Band& band) {
-  if (!keeps_state(band.period, design.hold)) return Method::kParallel;
+Method method_for(const LayerConfig& config, const Band& band) {
+  if (!keeps_state(band.period, config.hold)) return Method::kParallel;
   return band.size <= kMaxBlockUnits ? Method::kLoop : Method::kStepwise;
 }
 
 // Whether a parallel band can fire on the step after one of the tracks from `first` on did.
-// Periods with a common factor never fire on consecutive steps.
 bool can_follow(int64_t period, const std::vector<Track>& tracks, int first) {
-  return std::any_of(tracks.begin() + first, tracks.end(),
-                     [&](const Track& other) { return std::gcd(period, other.period) == 1; });
+  return std::any_of(tracks.begin() + first, tracks.end(), [&](const Track& other) {
+    return can_fire_consecutively(period, other.period);
+  });
 }
 
 template <class T>
@@ -70,15 +69,15 @@ void check_kernels(int device) {
   check(cudaFuncGetAttributes(&attributes, upload_kernel), "load the kernels");
 }
 
-bool fits_on_chip(const Design& design, int scalar_bytes, int device) {
+bool fits_on_chip(const LayerConfig& config, int scalar_bytes, int device) {
   const Limits limits(device);
-  for (const Band& band : design.bands) {
-    const Method method = method_for(design, band);
+  for (const Band& band : config.bands) {
+    const Method method = method_for(config, band);
     if (method == Method::kStepwise) return false;
     if (method == Method::kParallel) continue;
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
       const int units = static_cast<int>(band.size);
-      if (!Tiling(design, units, pass, scalar_bytes, INT64_MAX, limits).on_chip()) return false;
+      if (!Tiling(config, units, pass, scalar_bytes, INT64_MAX, limits).on_chip()) return false;
     }
   }
   return true;
@@ -88,17 +87,17 @@ template <class T>
 Plan<T>::Plan(const Problem& problem, Pass pass, Needs needs, const View& reserve,
               const Stream& stream, Library& library)
     : pass(pass), stream(stream), problem_(problem), library_(library) {
-  const Design& design = problem.design;
+  const LayerConfig& config = problem.config;
   layout.steps = problem.steps;
   layout.batch = problem.batch;
   layout.clock = problem.clock;
   layout.inputs = static_cast<int>(problem.input_size);
-  layout.hidden = static_cast<int>(design.hidden_size);
-  layout.gates = static_cast<int>(design.gates());
+  layout.hidden = static_cast<int>(config.hidden_size);
+  layout.gates = static_cast<int>(config.gates());
   layout.directions = static_cast<int>(problem.directions);
-  layout.cell = design.cell;
+  layout.cell = config.cell;
   if (problem.packed()) tabulate_packed_rows();
-  for (auto band = design.bands.rbegin(); band != design.bands.rend(); ++band) add_band(*band);
+  for (auto band = config.bands.rbegin(); band != config.bands.rend(); ++band) add_band(*band);
 
   // An LSTM's gates come first, where they are aligned. cuda.py bounds the reserve's total.
   place_rows(&Track::gates, layout.gates, reserve_used);
@@ -132,8 +131,8 @@ void Plan<T>::add_band(const Band& band) {
   track.firings = schedule.firings(band.period);
   track.units = static_cast<int>(band.size);
   track.first_rank = static_cast<int>(units_.size());
-  for (const Run& run : band.runs) {
-    for (int64_t i = 0; i < run.size; ++i) units_.push_back(static_cast<int>(run.unit + i));
+  for (const Segment& segment : band.segments) {
+    for (int64_t i = 0; i < segment.size; ++i) units_.push_back(static_cast<int>(segment.unit + i));
   }
 
   if (problem_.packed()) {
@@ -147,9 +146,9 @@ void Plan<T>::add_band(const Band& band) {
     track.rows = track.firings * problem_.batch;
   }
 
-  track.method = method_for(problem_.design, band);
+  track.method = method_for(problem_.config, band);
   if (track.method == Method::kLoop) {
-    track.tiling = Tiling(problem_.design, track.units, pass, sizeof(T),
+    track.tiling = Tiling(problem_.config, track.units, pass, sizeof(T),
                           problem_.batch * problem_.directions, stream.limits);
   }
 

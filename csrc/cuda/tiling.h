@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "core/design.h"
+#include "core/layer_config.h"
 #include "cuda/device.h"
 
 namespace cwt::cuda {
@@ -42,9 +42,9 @@ struct Tiling {
 
   Tiling() = default;
 
-  Tiling(const Design& design, int units, Pass pass, int scalar_bytes, int64_t sequences,
+  Tiling(const LayerConfig& config, int units, Pass pass, int scalar_bytes, int64_t sequences,
          const Limits& limits) {
-    const int sums = static_cast<int>(design.gates()) * units;
+    const int sums = static_cast<int>(config.gates()) * units;
     const int input_quads = ceil_div(pass == Pass::kForward ? units : sums, 4);
     quads = ceil_div(pass == Pass::kForward ? sums : units, 4);
     const int needed = ceil_div(input_quads, kMaxThreads / quads);
@@ -61,7 +61,7 @@ struct Tiling {
     const bool crowded = sequences > int64_t{limits.processors} * resident;
     rows = single && crowded && 2 * units <= kMaxThreads ? 2 : 1;
 
-    const bool gate_outputs = pass == Pass::kForward && design.cell == Cell::kLstm;
+    const bool gate_outputs = pass == Pass::kForward && config.cell == Cell::kLstm;
     padded_slices = gate_outputs ? kMaxGateSlices : max_slices(register_slots);
     require(slices <= padded_slices, "a band of ", units, " units has too many slices");
     row_quads = first_partial(round_up(quads, kLine));

@@ -52,10 +52,10 @@ def build(flavour):
         *(f"-I{path}" for path in (HEADERS, ROOT / "csrc", pybind11.get_include())),
         f"-I{sysconfig.get_path('include')}",
         *(f"-include{path}" for path in kernels),  # one translation unit compiles fastest
-        str(ROOT / "csrc/cuda/bindings.cpp"),
+        str(ROOT / "csrc/python/cuda.cpp"),
     ]
     digest = hashlib.sha256(f"{command}{pybind11.__version__}".encode())
-    for pattern in ("csrc/cuda/*", "csrc/core/*", "csrc/*.h", "python_tests/cuda/emulation/*"):
+    for pattern in ("csrc/cuda/*", "csrc/core/*", "csrc/python/*", "python_tests/cuda/emulation/*"):
         for source in sorted(ROOT.glob(pattern)):
             digest.update(source.read_bytes())
     target = ROOT / "build/emulation" / f"{flavour}-{digest.hexdigest()[:16]}.so"

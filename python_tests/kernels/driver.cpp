@@ -45,8 +45,9 @@ int main(int, char** argv) {
       mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   const auto view = next<View>;
   const bool forward = next<std::string>() == "forward";
-  const Design design{next<std::string>(), next_list<int64_t>(), next_list<int64_t>(), next() != 0};
-  const Problem problem{design, view(), view(), view(), view(), next_list<View>(), next(), next()};
+  const LayerConfig config{next<std::string>(), next_list<int64_t>(), next_list<int64_t>(),
+                           next() != 0};
+  const Problem problem{config, view(), view(), view(), view(), next_list<View>(), next(), next()};
   if (forward) {
     cpu::run(cpu::ForwardPass{problem, view(), view(), view(), view()}, 1);
     return 0;

@@ -105,8 +105,8 @@ class Backward : Worker<T> {
   void run_block(const Block& block) {
     this->enter(block);
     for (const BandPlan& band : plan_.bands) {
-      copy(this->state_rows(pass_.d_h_n), d_rows(band, band.h), own_rows_, band.band.runs);
-      copy(this->state_rows(pass_.d_c_n), d_rows(band, band.c), own_rows_, band.band.runs);
+      copy(this->state_rows(pass_.d_h_n), d_rows(band, band.h), own_rows_, band.band.segments);
+      copy(this->state_rows(pass_.d_c_n), d_rows(band, band.c), own_rows_, band.band.segments);
     }
     for (auto chunk = block.chunks.rbegin(); chunk != block.chunks.rend(); ++chunk) {
       this->enter(*chunk);
@@ -116,9 +116,9 @@ class Backward : Worker<T> {
     this->leave_chunks();
     for (const BandPlan& band : plan_.bands) {
       if (pass_.d_h0)
-        copy(d_rows(band, band.h), this->state_rows(pass_.d_h0), own_rows_, band.band.runs);
+        copy(d_rows(band, band.h), this->state_rows(pass_.d_h0), own_rows_, band.band.segments);
       if (pass_.d_c0)
-        copy(d_rows(band, band.c), this->state_rows(pass_.d_c0), own_rows_, band.band.runs);
+        copy(d_rows(band, band.c), this->state_rows(pass_.d_c0), own_rows_, band.band.segments);
     }
   }
 
@@ -149,8 +149,8 @@ class Backward : Worker<T> {
     for (int64_t step = 0; pass_.d_input && step < chunk_.steps; ++step) {
       const ArenaRows<T> from = this->input_rows(d_arena_, step);
       const TensorRows<T> to = this->sequence_rows(pass_.d_input, step);
-      plan_.direction == 0 ? copy(from, to, own_rows_, plan_.input_runs())
-                           : copy<Mode::kAdd>(from, to, own_rows_, plan_.input_runs());
+      plan_.direction == 0 ? copy(from, to, own_rows_, plan_.input_segments())
+                           : copy<Mode::kAdd>(from, to, own_rows_, plan_.input_segments());
     }
   }
 
@@ -176,21 +176,21 @@ class Backward : Worker<T> {
     const int64_t since = plan_.schedule.since_firing(period, chunk_.first_step);
     const auto own = [&](int64_t row) { return std::clamp(row, own_rows_.begin, own_rows_.end); };
     int64_t fired = own_rows_.begin;
-    if (since <= chunk_.first_step && (problem_.design.hold || since == 1)) {
+    if (since <= chunk_.first_step && (problem_.config.hold || since == 1)) {
       const int64_t position = plan_.schedule.position(chunk_.first_step - since);
       const int64_t firing = plan_.schedule.firings_before(period, position);
       fired = own(problem_.rows(position) - chunk_.first_row);
       restore_h(band, pass_.reserve.as<T>() + band.records.offset(firing, chunk_.first_row), band.h,
                 {own_rows_.begin, fired});
     }
-    const int64_t initial = problem_.design.hold ? fired : own(chunk_.previous_rows);
+    const int64_t initial = problem_.config.hold ? fired : own(chunk_.previous_rows);
     const ArenaRows<T> entry{arena_ + band.h, band.stride};
     clear(entry, {fired, initial});
-    copy(this->state_rows(problem_.h0), entry, {initial, own_rows_.end}, band.band.runs);
+    copy(this->state_rows(problem_.h0), entry, {initial, own_rows_.end}, band.band.segments);
   }
 
   void restore_h(const BandPlan& band, const T* records, int64_t slot, Range rows) const {
-    const Cell cell = problem_.design.cell;
+    const Cell cell = problem_.config.cell;
     const int64_t size = band.band.size, width = band.records.width;
     put<Mode::kAssign>(arena_ + slot, band.stride, rows, size,
                        [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
@@ -202,7 +202,7 @@ class Backward : Worker<T> {
   void gather_h_gradients(const BandPlan& band, const BandWiring& wiring) const {
     for (const Firing& firing : wiring.firings) {
       copy(this->output_rows(pass_.d_output, firing.step), d_rows(band, firing.h), own_rows_,
-           band.band.runs);
+           band.band.segments);
     }
     const int64_t last = wiring.slots[chunk_.steps];
     if (last == kSilent) {
@@ -216,7 +216,7 @@ class Backward : Worker<T> {
       const int64_t slot = wiring.slots[step + 1];
       if (slot == kSilent || slot != wiring.slots[step]) continue;
       copy<Mode::kAdd>(this->output_rows(pass_.d_output, step), d_rows(band, slot), own_rows_,
-                       band.band.runs);
+                       band.band.segments);
     }
   }
 
@@ -244,8 +244,8 @@ class Backward : Worker<T> {
         const CellRows<T> at = this->cell_rows(d_arena_, records(index), band, slice, firing);
         T* const outputs = arena_ + firing.h + slice.units.begin;
         clear_padding(at, slice);
-        if (problem_.design.cell != Cell::kLstm) {
-          elman_backward(problem_.design.cell, at, outputs);
+        if (problem_.config.cell != Cell::kLstm) {
+          elman_backward(problem_.config.cell, at, outputs);
         } else if (remembers(firing)) {
           lstm_backward<T, true>(at, outputs);
         } else {
@@ -286,7 +286,7 @@ class Backward : Worker<T> {
         add_outer_products(arena_, d_arena_, links, d_weights_ + term.to_gates, term.depth, columns,
                            lookahead_);
       }
-      if (problem_.design.hold) pass_to_partial_sums(band, links, columns);
+      if (problem_.config.hold) pass_to_partial_sums(band, links, columns);
     }
     meet_team();
     for (size_t index = 0; index + band.recurrent < band.terms.size(); ++index) {

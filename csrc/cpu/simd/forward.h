@@ -72,12 +72,12 @@ class Forward : Worker<T> {
   }
 
   void run_block(const Block& block) {
-    const bool has_c = problem_.design.cell == Cell::kLstm;
+    const bool has_c = problem_.config.cell == Cell::kLstm;
     this->enter(block);
     for (const BandPlan& band : plan_.bands) {
-      copy(this->state_rows(problem_.h0), rows_at(band, band.h), own_rows_, band.band.runs);
+      copy(this->state_rows(problem_.h0), rows_at(band, band.h), own_rows_, band.band.segments);
       if (has_c)
-        copy(this->state_rows(problem_.c0), rows_at(band, band.c), own_rows_, band.band.runs);
+        copy(this->state_rows(problem_.c0), rows_at(band, band.c), own_rows_, band.band.segments);
     }
     for (const Chunk& chunk : block.chunks) {
       this->enter(chunk);
@@ -92,9 +92,9 @@ class Forward : Worker<T> {
     }
     this->leave_chunks();
     for (const BandPlan& band : plan_.bands) {
-      copy(rows_at(band, band.h), this->state_rows(pass_.h_n), own_rows_, band.band.runs);
+      copy(rows_at(band, band.h), this->state_rows(pass_.h_n), own_rows_, band.band.segments);
       if (has_c)
-        copy(rows_at(band, band.c), this->state_rows(pass_.c_n), own_rows_, band.band.runs);
+        copy(rows_at(band, band.c), this->state_rows(pass_.c_n), own_rows_, band.band.segments);
     }
   }
 
@@ -144,8 +144,8 @@ class Forward : Worker<T> {
   }
 
   void fire(const CellRows<T>& at, bool remembers) const {
-    if (problem_.design.cell != Cell::kLstm) {
-      elman_forward(problem_.design.cell, at);
+    if (problem_.config.cell != Cell::kLstm) {
+      elman_forward(problem_.config.cell, at);
     } else if (remembers) {
       at.records ? lstm_forward<T, true, true>(at) : lstm_forward<T, true, false>(at);
     } else {
@@ -159,7 +159,7 @@ class Forward : Worker<T> {
       for (size_t index = 0; index < plan_.bands.size(); ++index) {
         const BandPlan& band = plan_.bands[index];
         copy(rows_at(band, wiring_.bands[index].slots[step + 1]), output, own_rows_,
-             band.band.runs);
+             band.band.segments);
       }
     }
   }

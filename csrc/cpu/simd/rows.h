@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "core/design.h"
+#include "core/layer_config.h"
 #include "cpu/share.h"
 #include "cpu/simd/vector.h"
 
@@ -36,11 +36,12 @@ CWT_INLINE void put(T* to, int64_t stride, Range rows, int64_t size, Read read) 
 
 template <Mode kMode, class T>
 __attribute__((noinline)) void copy_strided(TensorRows<T> from, ArenaRows<T> to, Range rows,
-                                            Run run) {
-  put<kMode>(to.data + run.offset, to.stride, rows, run.size,
+                                            Segment segment) {
+  put<kMode>(to.data + segment.offset, to.stride, rows, segment.size,
              [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
                if (!from.data) return Vector<T>{};
-               const T* at = from.data + row * from.stride + (run.unit + first) * from.unit_stride;
+               const T* at =
+                   from.data + row * from.stride + (segment.unit + first) * from.unit_stride;
                return from.unit_stride == 0 ? splat(*at) : gather(at, from.unit_stride, count);
              });
 }
@@ -54,23 +55,25 @@ CWT_INLINE void copy_adjacent(const T* from, int64_t from_stride, T* to, int64_t
 }
 
 template <Mode kMode = Mode::kAssign, class T>
-CWT_INLINE void copy(TensorRows<T> from, ArenaRows<T> to, Range rows, std::span<const Run> runs) {
-  for (const Run run : runs) {
+CWT_INLINE void copy(TensorRows<T> from, ArenaRows<T> to, Range rows,
+                     std::span<const Segment> segments) {
+  for (const Segment segment : segments) {
     if (from.unit_stride == 1) {
-      copy_adjacent<kMode>(from.data + run.unit, from.stride, to.data + run.offset, to.stride, rows,
-                           run.size);
+      copy_adjacent<kMode>(from.data + segment.unit, from.stride, to.data + segment.offset,
+                           to.stride, rows, segment.size);
     } else {
-      copy_strided<kMode>(from, to, rows, run);
+      copy_strided<kMode>(from, to, rows, segment);
     }
   }
 }
 
 // Tensors that the kernels write are contiguous.
 template <Mode kMode = Mode::kAssign, class T>
-CWT_INLINE void copy(ArenaRows<T> from, TensorRows<T> to, Range rows, std::span<const Run> runs) {
-  for (const Run run : runs) {
-    copy_adjacent<kMode>(from.data + run.offset, from.stride, to.data + run.unit, to.stride, rows,
-                         run.size);
+CWT_INLINE void copy(ArenaRows<T> from, TensorRows<T> to, Range rows,
+                     std::span<const Segment> segments) {
+  for (const Segment segment : segments) {
+    copy_adjacent<kMode>(from.data + segment.offset, from.stride, to.data + segment.unit, to.stride,
+                         rows, segment.size);
   }
 }
 

@@ -74,13 +74,14 @@ class TermWeights {
     const Range folds = share(depth / kFold, parts, part);
     for (int64_t index = 0; index < panels.count; ++index) {
       const auto panel = panels[index];
-      for (const Run& run : term_.runs) {
-        const int64_t begin = std::max(run.offset, panel.column);
-        const int64_t size = std::min(run.offset + run.size, panel.column + panel.width()) - begin;
+      for (const Segment& segment : term_.segments) {
+        const int64_t begin = std::max(segment.offset, panel.column);
+        const int64_t size =
+            std::min(segment.offset + segment.size, panel.column + panel.width()) - begin;
         if (size <= 0) continue;
         T* const to = packed + panel.column * depth + (begin - panel.column) * kFold;
         for_each_vector<T>(folds, size, [&](int64_t k, int64_t i, int64_t count) CWT_INLINE_LAMBDA {
-          fold<kFold>(k * kFold, run.unit + begin - run.offset + i, count,
+          fold<kFold>(k * kFold, segment.unit + begin - segment.offset + i, count,
                       to + (k * panel.width() + i) * kFold);
         });
       }
@@ -169,9 +170,9 @@ class TermWeights {
   // visit(column of the matrix, index in the source, count) for each vector of the source.
   template <class Visit>
   CWT_INLINE void for_each_square(Visit visit) const {
-    for (const Run& run : term_.runs) {
-      for_each_vector<T>(run.size, [&](int64_t i, int64_t count) CWT_INLINE_LAMBDA {
-        visit(run.unit + i, run.offset + i, count);
+    for (const Segment& segment : term_.segments) {
+      for_each_vector<T>(segment.size, [&](int64_t i, int64_t count) CWT_INLINE_LAMBDA {
+        visit(segment.unit + i, segment.offset + i, count);
       });
     }
   }

@@ -76,7 +76,7 @@ class alignas(kCacheLine) Worker {
   }
 
   TensorRows<T> output_rows(const View& view, int64_t step) const {
-    return sequence_rows(view, step, plan_.direction * problem_.design.hidden_size);
+    return sequence_rows(view, step, plan_.direction * problem_.config.hidden_size);
   }
 
   TensorRows<T> state_rows(const View& view) const {
@@ -93,7 +93,7 @@ class alignas(kCacheLine) Worker {
   void copy_inputs_in(T* arena) const {
     for (int64_t step = 0; step < chunk_.steps; ++step) {
       const ArenaRows<T> rows = input_rows(arena, step);
-      copy(sequence_rows(problem_.input, step), rows, own_rows_, plan_.input_runs());
+      copy(sequence_rows(problem_.input, step), rows, own_rows_, plan_.input_segments());
       for (int64_t row = own_rows_.begin; problem_.bias && row < own_rows_.end; ++row) {
         rows.data[row * rows.stride + problem_.input_size] = 1;
       }

@@ -16,7 +16,7 @@ constexpr int64_t kMaxUnits = int64_t{1} << 24;
 constexpr int64_t kMaxTime = int64_t{1} << 62;
 
 // Units that are adjacent both in the layer and in their band.
-struct Run {
+struct Segment {
   int64_t unit;    // the first one's index in the layer
   int64_t offset;  // and in the band
   int64_t size;
@@ -26,17 +26,17 @@ struct Run {
 struct Band {
   int64_t period;
   int64_t size;
-  std::vector<Run> runs;
+  std::vector<Segment> segments;
 };
 
-struct Design {
+struct LayerConfig {
   Cell cell;
   bool hold;
   int64_t hidden_size = 0;
   std::vector<Band> bands;  // fastest first, so a band reads itself and those after it
 
-  Design(const std::string& cell_name, const std::vector<int64_t>& periods,
-         const std::vector<int64_t>& group_sizes, bool hold)
+  LayerConfig(const std::string& cell_name, const std::vector<int64_t>& periods,
+              const std::vector<int64_t>& group_sizes, bool hold)
       : cell(parse_cell(cell_name)), hold(hold) {
     require(!periods.empty() && periods.size() == group_sizes.size(),
             "periods and group_sizes must be equally long and not empty");
@@ -60,10 +60,11 @@ struct Design {
     auto band = std::find_if(bands.begin(), bands.end(),
                              [&](const Band& other) { return other.period >= period; });
     if (band == bands.end() || band->period != period) band = bands.insert(band, {period, 0, {}});
-    if (!band->runs.empty() && band->runs.back().unit + band->runs.back().size == hidden_size) {
-      band->runs.back().size += size;
+    if (!band->segments.empty() &&
+        band->segments.back().unit + band->segments.back().size == hidden_size) {
+      band->segments.back().size += size;
     } else {
-      band->runs.push_back({hidden_size, band->size, size});
+      band->segments.push_back({hidden_size, band->size, size});
     }
     band->size += size;
     hidden_size += size;

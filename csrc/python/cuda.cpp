@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cuda/passes.h"
-#include "view_caster.h"
+#include "python/view_caster.h"
 
 namespace py = pybind11;
 
@@ -53,17 +53,17 @@ bool in_double(const Problem& problem) {
 
 // Kernels skip an absent tensor, and reach a given one through its strides.
 void check_given(const Problem& problem, const Results& results) {
-  const int64_t width = problem.directions * problem.design.hidden_size;
+  const int64_t width = problem.directions * problem.config.hidden_size;
   if (results.output) problem.expect_sequence("output", results.output, width);
   if (results.h_n) problem.expect_state("h_n", results.h_n);
   if (results.c_n) problem.expect_state("c_n", results.c_n);
 }
 
-void run_forward(const Design& design, View input, View batch_sizes, View h0, View c0,
+void run_forward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
                  const Views& weights, int64_t directions, int64_t clock, View output, View h_n,
                  View c_n, View reserve, py::handle workspace, int64_t min_product,
                  uintptr_t stream) {
-  const Problem problem(design, input, batch_sizes, h0, c0, weights, directions, clock);
+  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock);
   const Results results{output, h_n, c_n};
   check_given(problem, results);
   const auto pass = in_double(problem) ? forward<double> : forward<float>;
@@ -72,12 +72,12 @@ void run_forward(const Design& design, View input, View batch_sizes, View h0, Vi
   pass(problem, results, reserve, Stream(input.device, stream), library);
 }
 
-void run_backward(const Design& design, View input, View batch_sizes, View h0, View c0,
+void run_backward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
                   const Views& weights, int64_t directions, int64_t clock, View reserve,
                   View d_output, View d_h_n, View d_c_n, View d_input, View d_h0, View d_c0,
                   const Views& d_weights, py::handle workspace, int64_t min_product,
                   uintptr_t stream) {
-  const Problem problem(design, input, batch_sizes, h0, c0, weights, directions, clock);
+  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock);
   const Results upstream{d_output, d_h_n, d_c_n};
   check_given(problem, upstream);
   Gradients gradients{d_input, d_h0, d_c0, {}};
@@ -94,13 +94,13 @@ void run_backward(const Design& design, View input, View batch_sizes, View h0, V
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
-  py::class_<Design>(module, "Design", py::module_local())
+  py::class_<LayerConfig>(module, "Design", py::module_local())
       .def(py::init<const std::string&, const std::vector<int64_t>&, const std::vector<int64_t>&,
                     bool>());
   module.def("forward", run_forward);
   module.def("backward", run_backward);
-  module.def("fits_on_chip", [](const Design& design, bool float64, int device) {
-    return fits_on_chip(design, float64 ? sizeof(double) : sizeof(float), device);
+  module.def("fits_on_chip", [](const LayerConfig& config, bool float64, int device) {
+    return fits_on_chip(config, float64 ? sizeof(double) : sizeof(float), device);
   });
   module.def("check_kernels", check_kernels);
   module.attr("architectures") = CWT_CUDA_ARCHITECTURES;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cpu/buffer.h"
-#include "view_caster.h"
+#include "python/view_caster.h"
 
 namespace cwt::cpu {
 

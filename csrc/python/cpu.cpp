@@ -3,10 +3,10 @@
 #include <pybind11/stl.h>
 
 #include "cpu/dispatch.h"
-#include "cpu/recycled_tensor.h"
 #include "cpu/reserve.h"
 #include "cpu/threads.h"
-#include "view_caster.h"
+#include "python/recycled_tensor.h"
+#include "python/view_caster.h"
 
 namespace py = pybind11;
 
@@ -15,30 +15,30 @@ namespace {
 
 using Views = std::vector<View>;
 
-void forward(const Design& design, View input, View batch_sizes, View h0, View c0,
+void forward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
              const Views& weights, int64_t directions, int64_t clock, View output, View h_n,
              View c_n, View reserve, int64_t threads) {
-  const Problem problem(design, input, batch_sizes, h0, c0, weights, directions, clock);
+  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock);
   const py::gil_scoped_release unlocked;
   run(ForwardPass{problem, output, h_n, c_n, reserve}, threads);
 }
 
-void backward(const Design& design, View input, View batch_sizes, View h0, View c0,
+void backward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
               const Views& weights, int64_t directions, int64_t clock, View reserve, View d_output,
               View d_h_n, View d_c_n, View d_input, View d_h0, View d_c0, const Views& d_weights,
               int64_t threads) {
-  const Problem problem(design, input, batch_sizes, h0, c0, weights, directions, clock);
+  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock);
   BackwardPass pass{problem, reserve, d_output, d_h_n, d_c_n, d_input, d_h0, d_c0, {}};
   if (!d_weights.empty()) problem.read_parameters(d_weights, pass.d_parameters);
   const py::gil_scoped_release unlocked;
   run(pass, threads);
 }
 
-std::vector<std::pair<int64_t, int64_t>> record_widths(const Design& design, bool has_state) {
+std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config, bool has_state) {
   std::vector<std::pair<int64_t, int64_t>> widths;
 
-  for (const Band& band : design.bands) {
-    widths.emplace_back(band.period, record_width(design, band, has_state));
+  for (const Band& band : config.bands) {
+    widths.emplace_back(band.period, record_width(config, band, has_state));
   }
   return widths;
 }
@@ -46,7 +46,7 @@ std::vector<std::pair<int64_t, int64_t>> record_widths(const Design& design, boo
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
-  py::class_<Design>(module, "Design", py::module_local())
+  py::class_<LayerConfig>(module, "Design", py::module_local())
       .def(py::init<const std::string&, const std::vector<int64_t>&, const std::vector<int64_t>&,
                     bool>());
   module.def("forward", forward);
