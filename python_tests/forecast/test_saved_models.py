@@ -3,16 +3,17 @@
 import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import saved_models
 from forecast_cases import fleet, plant, small
 
 from cwt_ext.forecast import Forecaster, InputError, storage
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FIRST = saved_models.SAVED / "format_1" / "first"
+EARLIER = sorted(set(saved_models.SAVED.glob("format_*/*")) - {FIRST})
 
 
 @pytest.fixture(scope="module")
@@ -54,12 +55,22 @@ def test_a_loaded_model_is_the_saved_one(settings, tmp_path):
 
 
 def test_a_model_of_format_1_still_forecasts_the_same():
-    table = pd.read_csv(FORMAT_1 / "table.csv", parse_dates=["time"])
-    expected = pd.read_csv(FORMAT_1 / "forecast.csv", parse_dates=["origin", "time"])
-    result = Forecaster.load(FORMAT_1).predict(table)
+    table = pd.read_csv(saved_models.SAVED / "first.csv", parse_dates=["time"])
+    expected = pd.read_csv(FIRST / "forecast.csv", parse_dates=["origin", "time"])
+    result = Forecaster.load(FIRST).predict(table)
     assert list(result["time"]) == list(expected["time"])
     numbers = expected.columns[4:]
     np.testing.assert_allclose(result[numbers], expected[numbers], rtol=1e-5)
+
+
+@pytest.mark.parametrize("folder", EARLIER, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_every_kind_of_saved_model_still_gives_the_same_numbers(folder):
+    table = saved_models.read(saved_models.CASES[folder.name][0])
+    expected = pd.read_csv(folder / "forecast.csv")
+    result = saved_models.forecasts(Forecaster.load(folder), table)
+    assert list(result["time"].astype(str)) == list(expected["time"].astype(str))
+    numbers = expected.filter(regex="forecast|lower|upper").columns
+    np.testing.assert_allclose(result[numbers], expected[numbers], rtol=1e-4)
 
 
 def test_column_order_and_extra_columns_do_not_matter(model):
