@@ -14,10 +14,11 @@ from contextlib import suppress
 
 import torch
 
-from cwt_ext.forecast import Forecaster, simulated
-from cwt_ext.forecast.ranks import Ranks, joined
-from cwt_ext.forecast.run import Run
-from cwt_ext.forecast.state import TrainingState
+from cwt_ext.forecast import Forecaster
+from cwt_ext.forecast.data import simulated
+from cwt_ext.forecast.training.ranks import Ranks, joined
+from cwt_ext.forecast.training.run import TrainingRun
+from cwt_ext.forecast.training.state import TrainingState
 
 CASES = {  # name: settings, and the steps to time
     "default": ({}, 200),
@@ -32,7 +33,7 @@ class Timed(Exception):
     pass
 
 
-class TimedRun(Run):
+class TimedRun(TrainingRun):
     """Ends a fit once it has timed enough steps."""
 
     def __init__(self, ranks: Ranks, steps: int) -> None:
@@ -64,7 +65,7 @@ def all_reduce_seconds(ranks: Ranks, like: torch.Tensor) -> float:
     values, samples = torch.zeros_like(like), []
     for _ in range(50):
         start = now(like.device)
-        ranks.add_up(values)
+        ranks.all_reduce(values)
         samples.append(now(like.device) - start)
     return statistics.median(samples)
 
@@ -91,7 +92,7 @@ def main() -> None:
                 f"{name:22}{run.gradient.nbytes / 1e3:12.0f}{run.step_seconds * 1e3:10.2f}"
                 f"{exchange * 1e3:15.2f}"
             )
-        if ranks.is_first:
+        if ranks.is_rank_zero:
             print(*lines, sep="\n")
 
 

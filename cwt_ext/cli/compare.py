@@ -41,8 +41,8 @@ def compare(
     """Score every model on the same points, and say which differences are more than noise."""
     from cwt_ext.cli.study import finish
     from cwt_ext.forecast import read_table
-    from cwt_ext.forecast.ranks import joined
     from cwt_ext.forecast.studies import Comparison
+    from cwt_ext.forecast.training.ranks import joined
 
     names = [name.strip() for listed in models or [] for name in listed.split(",")]
     table = read_table(file, unused=roles.get("drop"), **reading)

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 
 from cwt_ext.cli.wording import for_terminal
-from cwt_ext.forecast.ranks import launched_rank
-from cwt_ext.forecast.scores import SHOWN, shown
-from cwt_ext.forecast.training import Epoch, Progress
+from cwt_ext.forecast.evaluation.scores import SHOWN, shown
+from cwt_ext.forecast.training.loop import Epoch, EpochCallback
+from cwt_ext.forecast.training.ranks import launched_rank
 
 _MOST_TARGETS_SHOWN = 8
 
@@ -27,7 +27,7 @@ def say(*lines: str) -> None:
 
 
 @contextmanager
-def training_progress(title: str) -> Iterator[Progress]:
+def training_progress(title: str) -> Iterator[EpochCallback]:
     """A bar with the losses in a terminal, and a line an epoch in a log."""
     screen = console(stderr=True)
     bar = progress.Progress(

@@ -30,13 +30,23 @@ def fit(
 
     If it is interrupted, the same command resumes. Under torchrun the ranks share each batch.
     """
-    from cwt_ext.cli.job import run_into, run_job
+    from cwt_ext.cli import display
     from cwt_ext.forecast import Forecaster, read_table
+    from cwt_ext.forecast.pipeline import run_into, run_pipeline
 
     forecaster = Forecaster(**settings)
     with run_into(out, forecaster.settings.device, overwrite) as run:
         table = read_table(file, unused=roles.get("drop"), **reading)
-        run_job(forecaster, table, {"target": target, **roles}, out, file.name, run, update=update)
+        run_pipeline(
+            forecaster,
+            table,
+            {"target": target, **roles},
+            out,
+            file.name,
+            run,
+            display,
+            update=update,
+        )
 
 
 @with_settings
@@ -44,11 +54,13 @@ def demo(
     settings: dict[str, Any], out: Out = Path("cwt-demo"), overwrite: Overwrite = False
 ) -> None:
     """The whole job on a simulated cement grate cooler."""
-    from cwt_ext.cli.job import holds_results_of, run_into, run_job
-    from cwt_ext.forecast import Forecaster, simulated
+    from cwt_ext.cli import display
+    from cwt_ext.forecast import Forecaster
+    from cwt_ext.forecast.data import simulated
+    from cwt_ext.forecast.pipeline import holds_results_of, run_into, run_pipeline
 
     forecaster = Forecaster(**{"horizon": 5} | settings)
     is_rerun = holds_results_of(out, simulated.SOURCE)
     with run_into(out, forecaster.settings.device, overwrite, replace_results=is_rerun) as run:
         table, roles = simulated.simulate_grate_cooler(), {"target": simulated.TARGET}
-        run_job(forecaster, table, roles, out, simulated.SOURCE, run, update=True)
+        run_pipeline(forecaster, table, roles, out, simulated.SOURCE, run, display, update=True)

@@ -6,18 +6,18 @@ from rich import box
 from rich.table import Table
 
 from cwt_ext.cli import display
-from cwt_ext.cli.job import require_room_for_results
-from cwt_ext.forecast.ranks import Ranks
+from cwt_ext.forecast.pipeline import require_room_for_results
 from cwt_ext.forecast.studies.runs import Run
 from cwt_ext.forecast.studies.study import Study
+from cwt_ext.forecast.training.ranks import Ranks
 
 
 def finish(study: Study, out: Path, source: str, overwrite: bool, ranks: Ranks) -> None:
-    ranks.first_does(
+    ranks.on_rank_zero(
         lambda: require_room_for_results(out, overwrite or study.is_saved_in(out), study.files)
     )
     study.run(out, _show_run, ranks)
-    ranks.first_does(lambda: study.save(out, source, overwrite=True))
+    ranks.on_rank_zero(lambda: study.save(out, source, overwrite=True))
     _show_summary(study)
     display.say(*study.findings(), f"Saved {', '.join(study.files)} in {out}")
 

@@ -44,8 +44,8 @@ def sweep(
     """Error and time against window, batch size, periods and seed. Run it again to resume."""
     from cwt_ext.cli.study import finish
     from cwt_ext.forecast import read_table
-    from cwt_ext.forecast.ranks import joined
     from cwt_ext.forecast.studies import Sweep
+    from cwt_ext.forecast.training.ranks import joined
 
     vary = {name: _split(tried[option]) for option, name in _SETTING_OF.items() if option in tried}
     if "period_set" in tried:

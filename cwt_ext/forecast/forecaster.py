@@ -12,19 +12,19 @@ import torch
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast import storage
-from cwt_ext.forecast.cautions import check_windows
-from cwt_ext.forecast.dataset import Dataset
-from cwt_ext.forecast.frames import forecast_frame
-from cwt_ext.forecast.future import extend
-from cwt_ext.forecast.intervals import Calibration
+from cwt_ext.forecast.data.cautions import check_windows
+from cwt_ext.forecast.data.cutoff import TrainingCutoff
+from cwt_ext.forecast.data.dataset import Dataset
+from cwt_ext.forecast.data.future import extend
+from cwt_ext.forecast.data.schema import Schema, choose_schema, require_columns
+from cwt_ext.forecast.data.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
+from cwt_ext.forecast.evaluation.frames import forecast_frame
+from cwt_ext.forecast.evaluation.intervals import Calibration
 from cwt_ext.forecast.models import Model, Task, model_class
-from cwt_ext.forecast.ranks import Ranks
-from cwt_ext.forecast.run import Run
-from cwt_ext.forecast.schema import Schema, choose_schema, require_columns
-from cwt_ext.forecast.seen import Seen
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
-from cwt_ext.forecast.training import Epoch, Progress
+from cwt_ext.forecast.training.loop import Epoch, EpochCallback
+from cwt_ext.forecast.training.ranks import Ranks
+from cwt_ext.forecast.training.run import TrainingRun
 from cwt_ext.tables import Table, as_table
 
 MOST_FORECASTS = 50_000_000
@@ -40,7 +40,7 @@ class Fitted:
     schema: Schema
     model: Model
     calibration: Calibration
-    seen: Seen
+    seen: TrainingCutoff
     summary: dict[str, Any]  # plain JSON: the split, and the error on validation rows
 
 
@@ -65,8 +65,8 @@ class Forecaster:
         *,
         known: Names = (),
         drop: Names = (),
-        progress: Progress | None = None,
-        run: Run | None = None,
+        progress: EpochCallback | None = None,
+        run: TrainingRun | None = None,
         **reading: Any,
     ) -> Self:
         """Train on the training rows and make every choice on the validation rows.
@@ -95,10 +95,10 @@ class Forecaster:
         _require_room(len(tested), schema)
 
         model = model_class(settings.model)(settings, schema.layout)
-        run = run or Run()
+        run = run or TrainingRun()
         run.begin(tidy, settings, target=target, known=known, drop=drop)
         model.fit(Task(data.windows, data.tensor(train), data.tensor(validation), progress, run))
-        _follow_first_rank(model, run.ranks)
+        _follow_rank_zero(model, run.ranks)
         forecast = _forecast(model, data, checked)
         error = forecast - data.actual[checked[:, None] + np.array(schema.layout.leads)]
         summary = {
@@ -109,12 +109,16 @@ class Forecaster:
         }
         test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
         calibration = Calibration.fit(data, checked, forecast, settings.intervals)
-        seen = Seen.of(data, parts < TEST, test_rows)
+        seen = TrainingCutoff.of(data, parts < TEST, test_rows)
         self._fitted = Fitted(schema, model, calibration, seen, summary)
         return self
 
     def update(
-        self, table: pd.DataFrame, *, progress: Progress | None = None, run: Run | None = None
+        self,
+        table: pd.DataFrame,
+        *,
+        progress: EpochCallback | None = None,
+        run: TrainingRun | None = None,
     ) -> Self:
         """Go on training on every row of `table`, the whole history with the newest rows.
 
@@ -124,14 +128,14 @@ class Forecaster:
         data = self._with_targets(table)
         everything = np.ones(len(data.times), bool)
         origins = data.tensor(self._learnable(data, everything, "training"))
-        run = run or Run()
+        run = run or TrainingRun()
         start = [asdict(fitted.seen), *map(asdict, fitted.model.history)]
         run.begin(data.table, self.settings, start=start)
         # Noted first, so that an interrupted update does not pass its rows off as unseen.
-        fitted.seen = fitted.seen.joined(Seen.of(data, everything))
+        fitted.seen = fitted.seen.joined(TrainingCutoff.of(data, everything))
         fitted.summary["updated"] = True
         fitted.model.update(Task(data.windows, origins, origins[:0], progress, run))
-        _follow_first_rank(fitted.model, run.ranks)
+        _follow_rank_zero(fitted.model, run.ranks)
         return self
 
     def predict(self, table: pd.DataFrame, future: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -223,7 +227,7 @@ class Forecaster:
             model.history = [Epoch(**epoch) for epoch in saved["history"]]
             model.restore(section("model."))
             calibration = Calibration(**{n: t.numpy() for n, t in section("calibration.").items()})
-            seen = Seen(**saved["seen"])
+            seen = TrainingCutoff(**saved["seen"])
             forecaster._fitted = Fitted(schema, model, calibration, seen, saved["summary"])
         except InputError:
             raise
@@ -263,10 +267,10 @@ class Forecaster:
         )
 
 
-def _follow_first_rank(model: Model, ranks: Ranks) -> None:
+def _follow_rank_zero(model: Model, ranks: Ranks) -> None:
     """Unlike machines round differently, which could tip a choice that each makes for itself."""
     if ranks.size > 1:
-        model.choices, tensors = ranks.first_does(
+        model.choices, tensors = ranks.on_rank_zero(
             lambda: (model.choices, {name: t.cpu().clone() for name, t in model.tensors().items()})
         )
         model.restore(tensors)

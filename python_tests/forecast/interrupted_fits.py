@@ -8,7 +8,7 @@ from unittest import mock
 import safetensors.torch
 from forecast_cases import plant
 
-from cwt_ext.forecast import training
+from cwt_ext.forecast.training import loop
 
 OUTPUTS = ["backtest.csv", "metrics.json", "model.json", "report.html"]
 SETTINGS = "--target y --window 12 --hidden 6 --members 2 --device cpu"
@@ -35,14 +35,14 @@ def status_of(command):
 @contextlib.contextmanager
 def watching_steps(actions=None):
     """Yield the steps taken so far, and call `actions[n]` in the middle of the nth."""
-    taken, numbers, step = [], itertools.count(1), training._step
+    taken, numbers, step = [], itertools.count(1), loop._step
 
     def watched(*arguments):
         taken.append(next(numbers))
         (actions or {}).get(taken[-1], lambda: None)()
         step(*arguments)
 
-    with mock.patch.object(training, "_step", watched):
+    with mock.patch.object(loop, "_step", watched):
         yield taken
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 from forecast_cases import plant, small
 
-from cwt_ext.forecast import Settings, training
+from cwt_ext.forecast import Settings
 from cwt_ext.forecast.models.network import closing_clock
+from cwt_ext.forecast.training import loop
 
 
 class Regression:
@@ -27,13 +28,13 @@ def test_training_is_torchs_adamw_with_clipping_and_averaging():
     ours, origins = Regression(), torch.arange(200)
     theirs = copy.deepcopy(ours)
     settings = Settings(epochs=2, batch_size=7, lr=0.01, weight_decay=0.3, clip=2.0)
-    training.train(ours, origins, None, settings)
+    loop.train(ours, origins, None, settings)
 
     parameters = list(theirs.network.parameters())
     optimiser = torch.optim.AdamW(parameters, 0.01, (0.9, 0.99), weight_decay=0.3)
     averaged, step = 0, 0
     for epoch in (1, 2):
-        batches = training.epoch_order(origins, settings, epoch).split(7)
+        batches = loop.epoch_order(origins, settings, epoch).split(7)
         for batch in batches:
             optimiser.zero_grad()
             (theirs.loss(batch) / len(batch)).backward()
@@ -49,7 +50,7 @@ def test_training_is_torchs_adamw_with_clipping_and_averaging():
 def test_training_stops_early_and_keeps_the_best_epoch():
     objective, validation = Regression(), torch.arange(20, 200)
     settings = Settings(epochs=50, patience=3, batch_size=4, lr=0.01)
-    history = training.train(objective, torch.arange(20), validation, settings)
+    history = loop.train(objective, torch.arange(20), validation, settings)
     losses = [epoch.validation_loss for epoch in history]
     assert len(losses) == np.argmin(losses) + 1 + 3 < 50
     assert objective.loss(validation).item() / 180 == pytest.approx(min(losses))
@@ -57,7 +58,7 @@ def test_training_stops_early_and_keeps_the_best_epoch():
 
 def test_an_epoch_visits_each_window_once_in_a_new_order():
     origins = torch.arange(5000) * 2
-    first, second = (training.epoch_order(origins, Settings(), epoch) for epoch in (1, 2))
+    first, second = (loop.epoch_order(origins, Settings(), epoch) for epoch in (1, 2))
     assert torch.equal(first.sort().values, origins)
     assert not torch.equal(first, second)
 

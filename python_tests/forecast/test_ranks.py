@@ -24,8 +24,9 @@ from interrupted_fits import (
     write_plant,
 )
 
-from cwt_ext.forecast import InputError, training
-from cwt_ext.forecast.ranks import joined
+from cwt_ext.forecast import InputError
+from cwt_ext.forecast.training import loop
+from cwt_ext.forecast.training.ranks import joined
 
 LOOPBACK = "127.0.0.1"
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -79,9 +80,9 @@ def torchrun(ranks, *arguments):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    file, sizes, totals = write_plant(folder, rows=ROWS), set(), training._totals
+    file, sizes, totals = write_plant(folder, rows=ROWS), set(), loop._totals
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "_totals", lambda *a: sizes.add(len(a[-1])) or totals(*a))
+        patch.setattr(loop, "_totals", lambda *a: sizes.add(len(a[-1])) or totals(*a))
         assert status_of(fit_command(file, folder / "run", OPTIONS)) == 0
     assert 1 in sizes, "some rank should be left without a window"
     assert 2 < len(history(folder / "run")) < 20, "training should stop early"

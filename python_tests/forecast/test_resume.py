@@ -21,7 +21,7 @@ from interrupted_fits import (
 )
 
 from cwt_ext.forecast import InputError, training_run
-from cwt_ext.forecast import run as run_module
+from cwt_ext.forecast.training import run as run_module
 
 OPTIONS = "--epochs 3 --batch-size 16"
 CHECKPOINT = "checkpoint.safetensors"

@@ -12,12 +12,12 @@ from statsmodels.tsa.statespace.varmax import VARMAX
 from torch import nn
 
 from cwt_ext.forecast import Forecaster, InputError
-from cwt_ext.forecast.dataset import Dataset
+from cwt_ext.forecast.data.dataset import Dataset
+from cwt_ext.forecast.data.windows import WindowLayout
 from cwt_ext.forecast.models import MODELS
 from cwt_ext.forecast.models.classical import search
 from cwt_ext.forecast.models.regression import Examples
 from cwt_ext.forecast.studies import attention_weights, plot_attention
-from cwt_ext.forecast.windows import Layout
 from cwt_ext.tables import as_table
 
 NETWORKS = ["lstm", "cwrnn", "tpa-bilstm", "tpa-cwtlstm"]
@@ -104,7 +104,7 @@ def test_svr_predicts_what_scikit_learn_does():
     random = np.random.default_rng(0)
     features, new, wanted = (random.normal(size=size) for size in [(60, 5), (9, 5), (60, 2)])
     wanted[::4, 1] = np.nan
-    model = MODELS["svr"](small().settings, Layout(1, 2, 1, 1, 0, 0, 0, 0))
+    model = MODELS["svr"](small().settings, WindowLayout(1, 2, 1, 1, 0, 0, 0, 0))
     choice = {"gamma": 1.0, "C": 3.0, "epsilon": 0.1}
     ours = model.apply(choice, model.learn(choice, Examples(features, wanted), None), new)
     for output, read in enumerate(np.isfinite(wanted).T):

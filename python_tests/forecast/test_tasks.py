@@ -9,7 +9,7 @@ import torch
 from forecast_cases import fleet, plant, rmse, small
 
 from cwt_ext.forecast import Forecaster, InputError, score, simulate_grate_cooler
-from cwt_ext.forecast.dataset import Dataset
+from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.tables import as_table
 
 

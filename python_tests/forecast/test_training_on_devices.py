@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from cwt_ext import CWTLSTM
-from cwt_ext.forecast import Forecaster, InputError, Settings, training, training_run
+from cwt_ext.forecast import Forecaster, InputError, Settings, training_run
+from cwt_ext.forecast.data.windows import Windows
 from cwt_ext.forecast.models.recurrent import Recurrent
-from cwt_ext.forecast.run import Run
-from cwt_ext.forecast.windows import Windows
+from cwt_ext.forecast.training import loop
+from cwt_ext.forecast.training.run import TrainingRun
 
 NETWORKS = ["cwtlstm", "lstm", "cwrnn", "tpa-bilstm", "tpa-cwtlstm"]
 
@@ -37,7 +38,7 @@ def training_arguments(monkeypatch, model, device, precision):
     return intercepted.value.args[0][:4]
 
 
-class FiveSteps(Run):
+class FiveSteps(TrainingRun):
     """Calls `after_first`, once whatever is made on first use has been, and stops after five."""
 
     def __init__(self, after_first=lambda: None):
@@ -75,7 +76,7 @@ def test_a_step_moves_nothing_between_host_and_device(monkeypatch, model):
     objective.windows = replace(windows, **{n: getattr(windows, n).to("meta") for n in tables})
     with ExitStack() as stack, pytest.raises(EnoughSteps):
         run = FiveSteps(lambda: stack.enter_context(NothingFromTheHost()))
-        training.train(objective, origins.to("meta"), None, settings, None, run)
+        loop.train(objective, origins.to("meta"), None, settings, None, run)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -86,7 +87,7 @@ def test_no_step_waits_for_the_gpu(monkeypatch, model, precision):
     run = FiveSteps(lambda: torch.cuda.set_sync_debug_mode("error"))
     try:
         with pytest.raises(EnoughSteps):
-            training.train(objective, origins, None, settings, None, run)
+            loop.train(objective, origins, None, settings, None, run)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

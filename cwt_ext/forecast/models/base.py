@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from cwt_ext.forecast.run import Run
+from cwt_ext.forecast.data.windows import WindowLayout, Windows
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.training import Epoch, Progress
-from cwt_ext.forecast.windows import Layout, Windows
+from cwt_ext.forecast.training.loop import Epoch, EpochCallback
+from cwt_ext.forecast.training.run import TrainingRun
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Task:
     windows: Windows
     train: Tensor
     validation: Tensor
-    progress: Progress | None = None
-    run: Run | None = None
+    progress: EpochCallback | None = None
+    run: TrainingRun | None = None
 
 
 class Model(ABC):
@@ -29,7 +29,7 @@ class Model(ABC):
 
     defaults: ClassVar[dict[str, Any]] = {}  # the settings whose default differs for this model
 
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         self.settings = settings
         self.layout = layout
         self.choices: dict[str, Any] = {}  # what `fit` chose on validation rows, as plain JSON

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.data.windows import WindowLayout, Windows
 from cwt_ext.forecast.models.base import Model
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.windows import Layout, Windows
 
 Arrays = dict[str, np.ndarray]
 Choice = dict[str, Any]
@@ -27,7 +27,7 @@ class Classical(Model):
 
     module: ClassVar[str]
 
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         super().__init__(settings, layout)
         self.arrays: Arrays = {}
 

@@ -7,7 +7,7 @@ forecasts its reversal for as long as it stays in the window.
 import torch
 from torch import Tensor, nn
 
-from cwt_ext.forecast.windows import Batch, Layout, Windows, spread_out
+from cwt_ext.forecast.data.windows import Batch, WindowLayout, Windows, spread_out
 
 # Times the largest in any training window. An input that goes less far is likely a true lead.
 _STRANGE_TARGET, _STRANGE_INPUT = 1.5, 4.0
@@ -20,7 +20,7 @@ _MOST_WINDOWS_SIFTED = 65_536
 class Experience(nn.Module):
     """The extremes of each column over the training windows."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WindowLayout) -> None:
         super().__init__()
         self.layout = layout
         self.reach = nn.Buffer(torch.zeros(4, layout.readings))

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cwt_ext.forecast.data.windows import Batch, WindowLayout, Windows, spread_out
 from cwt_ext.forecast.models.base import Model, Task
 from cwt_ext.forecast.models.experience import Experience
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.windows import Batch, Layout, Windows, spread_out
 
 _PENALTIES = (1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0, 10.0)
 _MOST_TRAINING_WINDOWS = 32_768
@@ -38,7 +38,7 @@ class Stage(nn.Module):
     weight: Tensor
     candidates: dict[str, tuple[str, ...]]  # sets of kinds of feature, the plainest first
 
-    def __init__(self, layout: Layout, groups: int) -> None:
+    def __init__(self, layout: WindowLayout, groups: int) -> None:
         super().__init__()
         self.layout = layout
         example = Batch(
@@ -141,7 +141,7 @@ class Stage(nn.Module):
 class OwnWindow(Stage):
     """Each target from its own window and the calendar."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WindowLayout) -> None:
         super().__init__(layout, groups=layout.targets)
         self.candidates = {
             "recent changes": ("recent",),
@@ -164,7 +164,7 @@ class OwnWindow(Stage):
 class AllColumns(Stage):
     """All targets from the latest rows of every column, and from what is known ahead."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WindowLayout) -> None:
         super().__init__(layout, groups=1)
         changes = ("recent", "known")
         levels = (*changes, "level", "calendar")
@@ -197,7 +197,7 @@ class AllColumns(Stage):
 class Chain(nn.Module):
     """Persistence and then the stages, each correcting the forecast so far."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: WindowLayout) -> None:
         super().__init__()
         self.layout = layout
         self.stages: dict[str, Stage] = {}
@@ -239,7 +239,7 @@ class Linear(Model):
     does without them, and takes over where the two differ far more than they ever did before.
     """
 
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         super().__init__(settings, layout)
         self.main, self.fallback = Chain(layout), Chain(layout)
         self.experience = Experience(layout)
@@ -337,6 +337,6 @@ def _fully_read(windows: Windows, origins: Tensor) -> Tensor:
     return origins[torch.cat(read)]
 
 
-def _calendar(batch: Batch, layout: Layout) -> Tensor:
+def _calendar(batch: Batch, layout: WindowLayout) -> Tensor:
     """The calendar of the first step, which settles that of the rest, and a constant."""
     return nn.functional.pad(batch.ahead[:, 0, layout.known :], (0, 1), value=1.0)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from cwt_ext.forecast.data.windows import Windows
 from cwt_ext.forecast.models.base import Model, Task
-from cwt_ext.forecast.windows import Windows
 
 
 def naive_rows(windows: Windows, origins: Tensor, season: int) -> Tensor:

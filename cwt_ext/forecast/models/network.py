@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from cwt_ext.forecast.windows import Batch, Layout
+from cwt_ext.forecast.data.windows import Batch, WindowLayout
 from cwt_ext.layers import CWTLSTM
 
 _LIMIT = 6.0  # on inputs, in standard deviations
@@ -57,7 +57,7 @@ class Ensemble(nn.Module):
     """
 
     def __init__(
-        self, layout: Layout, encoder: Callable[[], nn.Module], members: int, guided: bool
+        self, layout: WindowLayout, encoder: Callable[[], nn.Module], members: int, guided: bool
     ) -> None:
         super().__init__()
         self.layout = layout

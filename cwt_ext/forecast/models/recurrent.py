@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cwt_ext.forecast.data.windows import WindowLayout, Windows, spread_out
 from cwt_ext.forecast.models.base import Model, Task
 from cwt_ext.forecast.models.linear import Linear, block_means
 from cwt_ext.forecast.models.naive import Persistence
 from cwt_ext.forecast.models.network import Ensemble, LastState
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.training import best_epoch, train
-from cwt_ext.forecast.windows import Layout, Windows, spread_out
+from cwt_ext.forecast.training.loop import best_epoch, train
 from cwt_ext.layers import CWTLSTM
 
 _SAMPLED_WINDOWS = 4_096
@@ -28,7 +28,7 @@ _FEW_ORIGINS = 10
 class Recurrent(Model):
     """Another recurrent model is a subclass with another `encoder`."""
 
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         super().__init__(settings, layout)
         self.linear = Linear(settings, layout) if settings.linear else None
         self.inputs = layout.channels + settings.linear * layout.own  # of an encoder

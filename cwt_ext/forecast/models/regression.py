@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cwt_ext.forecast.data.windows import Windows, spread_out
 from cwt_ext.forecast.models.base import Task
 from cwt_ext.forecast.models.classical import (
     MOST_VALIDATION_WINDOWS,
@@ -23,7 +24,6 @@ from cwt_ext.forecast.models.classical import (
     search,
     up_to,
 )
-from cwt_ext.forecast.windows import Windows, spread_out
 
 _MOST_LAG_FEATURES = 640
 _MOST_KNOWN_FEATURES = 256

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.data.windows import WindowLayout, Windows, spread_out
 from cwt_ext.forecast.models.base import Task
 from cwt_ext.forecast.models.classical import (
     MOST_VALIDATION_WINDOWS,
@@ -26,7 +27,6 @@ from cwt_ext.forecast.models.classical import (
     up_to,
 )
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.windows import Layout, Windows, spread_out
 
 _MOST_WINDOWS = 16_384
 _MOST_REGRESSORS = 360
@@ -40,7 +40,7 @@ class Varmax(Classical):
 
     module = "statsmodels.regression.linear_model"
 
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         if not layout.horizon:
             raise InputError("varmax needs the target's own past, which horizon 0 hides; use ridge")
         super().__init__(settings, layout)

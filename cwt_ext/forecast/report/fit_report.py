@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import counted
+from cwt_ext.forecast.evaluation.scores import interval_levels, shown
 from cwt_ext.forecast.report.charts import Chart, Line, line_chart
 from cwt_ext.forecast.report.page import Page
-from cwt_ext.forecast.scores import interval_levels, shown
 from cwt_ext.tables import Table, as_table
 from cwt_ext.tables.summary import autocorrelation, strongest_cycle, summarise, useful_lags
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cwt_ext.attention import TemporalPatternAttention
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.dataset import Dataset
+from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models.recurrent import Recurrent
 from cwt_ext.tables import as_table

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from cwt_ext.forecast.evaluation.scores import BASELINES
 from cwt_ext.forecast.forecaster import Names
 from cwt_ext.forecast.models import MODELS
 from cwt_ext.forecast.report import Page
-from cwt_ext.forecast.scores import BASELINES
 from cwt_ext.forecast.studies.noise import ratio
 from cwt_ext.forecast.studies.pages import comparison_page
 from cwt_ext.forecast.studies.runs import Scorer

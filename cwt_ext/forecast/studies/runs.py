@@ -13,10 +13,10 @@ import pandas as pd
 
 from cwt_ext import __version__
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.evaluation.scores import large_changes, point_scores
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.classical import Classical
-from cwt_ext.forecast.scores import large_changes, point_scores
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.noise import block_errors

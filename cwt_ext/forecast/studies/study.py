@@ -11,16 +11,16 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.evaluation.scores import SHOWN
 from cwt_ext.forecast.forecaster import Forecaster, Names
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.recurrent import Recurrent
 from cwt_ext.forecast.models.regression import BoostedTrees
-from cwt_ext.forecast.ranks import Ranks
 from cwt_ext.forecast.report import Page
-from cwt_ext.forecast.scores import SHOWN
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.runs import Run, Runner, Scorer
+from cwt_ext.forecast.training.ranks import Ranks
 from cwt_ext.tables import write_csv
 
 MOST_SEEDS = 1_000
@@ -38,7 +38,7 @@ _SHOWN = SHOWN | {
 _WITHOUT_SPREAD = ("mae", "mape", "r2", "direction", "seconds", "cpu_seconds")
 
 Folder = str | os.PathLike[str]
-Progress = Callable[[str, Run], None]
+EpochCallback = Callable[[str, Run], None]
 """Called after each run, with a line that says which it was."""
 
 
@@ -93,12 +93,12 @@ class Study(ABC):
     def run(
         self,
         folder: Folder | None = None,
-        progress: Progress | None = None,
+        progress: EpochCallback | None = None,
         ranks: Ranks | None = None,
     ) -> Self:
         """Make the runs, which `ranks` share. Those kept under `folder` are not made again."""
         ranks = ranks or Ranks()
-        if len(set(ranks.gather(self._fingerprint()))) > 1:
+        if len(set(ranks.all_gather(self._fingerprint()))) > 1:
             raise InputError("the ranks were given different data or settings")
         planned = {job: entry for entry in self.entries for job in self._jobs(entry)}
         # Seed by seed, so that a machine whose load drifts slows every entry alike.

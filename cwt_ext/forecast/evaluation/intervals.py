@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cwt_ext.forecast.dataset import Dataset
+from cwt_ext.forecast.data.dataset import Dataset
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import ForecastWarning
-from cwt_ext.forecast.dataset import Dataset
+from cwt_ext.forecast.data.dataset import Dataset
 
 
 def caution(text: str) -> None:

@@ -9,8 +9,8 @@ import pandas as pd
 from pandas.api.extensions import take
 
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.cautions import caution
-from cwt_ext.forecast.schema import Schema, missing_share, require_columns
+from cwt_ext.forecast.data.cautions import caution
+from cwt_ext.forecast.data.schema import Schema, missing_share, require_columns
 from cwt_ext.tables import Table, local_time
 
 

@@ -6,7 +6,7 @@ from datetime import tzinfo
 import numpy as np
 import pandas as pd
 
-from cwt_ext.forecast.dataset import Dataset
+from cwt_ext.forecast.data.dataset import Dataset
 
 _RUN = 12
 _MOST_MARKS = 1_000
@@ -14,7 +14,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Seen:
+class TrainingCutoff:
     """With times, the last time seen. Without, row numbers say nothing, so rows are recognised
     by hashes of short runs of the first target."""
 
@@ -23,7 +23,7 @@ class Seen:
     test_rows: int | None  # where a split left rows unused, how many came before them
 
     @classmethod
-    def of(cls, data: Dataset, seen: np.ndarray, test_rows: int | None = None) -> "Seen":
+    def of(cls, data: Dataset, seen: np.ndarray, test_rows: int | None = None) -> "TrainingCutoff":
         if isinstance(data.times, pd.DatetimeIndex):
             return cls(data.times[seen].max().isoformat(), {}, test_rows)
         marks: dict[str, int] = {}
@@ -38,10 +38,10 @@ class Seen:
                 marks[str(mark)] = max(last - int(row), marks.get(str(mark), 0))
         return cls(None, marks, test_rows)
 
-    def joined(self, later: "Seen") -> "Seen":
+    def joined(self, later: "TrainingCutoff") -> "TrainingCutoff":
         times = [time for time in (self.until, later.until) if time is not None]
         until = max(times, key=lambda t: _in_zone(t, pd.Timestamp(times[-1]).tz), default=None)
-        return Seen(until, self.marks | later.marks, None)
+        return TrainingCutoff(until, self.marks | later.marks, None)
 
     def unseen(self, data: Dataset) -> np.ndarray:
         """For each row, whether it may be scored."""

@@ -1,44 +1,56 @@
-"""The job behind `cwt fit`: train, back-test, write the results, bring the model up to date."""
+"""What `cwt fit` does: train, back-test, write the results, bring the model up to date."""
 
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import pandas as pd
 
-from cwt_ext.cli import display
 from cwt_ext.errors import InputError
-from cwt_ext.forecast import Forecaster, score
+from cwt_ext.forecast.evaluation.scores import score
+from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.report import write_report
-from cwt_ext.forecast.run import Run, training_run
 from cwt_ext.forecast.storage import DESCRIPTION, remove_partials, replacing
+from cwt_ext.forecast.training.loop import EpochCallback
+from cwt_ext.forecast.training.run import TrainingRun, training_run
 from cwt_ext.tables import as_table, write_csv
 
 METRICS, BACKTEST, REPORT = "metrics.json", "backtest.csv", "report.html"
 CHECKPOINT = "checkpoint.safetensors"
 
 
+class Display(Protocol):
+    """How the pipeline tells the user what it does."""
+
+    def say(self, *lines: str) -> None: ...
+
+    def training_progress(self, title: str) -> AbstractContextManager[EpochCallback]: ...
+
+    def show_results(self, metrics: dict[str, Any]) -> None: ...
+
+
 @contextmanager
 def run_into(
     out: Path, device: str, overwrite: bool, replace_results: bool = False
-) -> Iterator[Run]:
+) -> Iterator[TrainingRun]:
     """Join the other ranks, and take up the run that was interrupted in `out` if there is one."""
     with training_run(out / CHECKPOINT, device=device, overwrite=overwrite) as run:
         may_replace = overwrite or replace_results or run.has_results
-        run.ranks.first_does(lambda: require_room_for_results(out, may_replace))
+        run.ranks.on_rank_zero(lambda: require_room_for_results(out, may_replace))
         yield run
 
 
-def run_job(
+def run_pipeline(
     forecaster: Forecaster,
     table: pd.DataFrame,
     roles: dict[str, Any],
     out: Path,
     source: str,
-    run: Run,
+    run: TrainingRun,
+    display: Display,
     *,
     update: bool,
 ) -> None:
@@ -47,18 +59,23 @@ def run_job(
     with display.training_progress("Training") as progress:
         forecaster.fit(table, **roles, progress=progress, run=run)
     run.claim_results()
-    run.ranks.first_does(lambda: _write_results(forecaster, table, out, source, notes))
+    run.ranks.on_rank_zero(lambda: _write_results(forecaster, table, out, source, notes, display))
 
     if update:
         with display.training_progress("Updating") as progress:
             forecaster.update(table, progress=progress, run=run)
-        run.ranks.first_does(lambda: forecaster.save(out, overwrite=True))
+        run.ranks.on_rank_zero(lambda: forecaster.save(out, overwrite=True))
         display.say("After scoring, the model was brought up to date on the newest rows.")
     display.say(f"Saved the model, {METRICS}, {BACKTEST} and {REPORT} in {out}")
 
 
 def _write_results(
-    forecaster: Forecaster, table: pd.DataFrame, out: Path, source: str, notes: list[str]
+    forecaster: Forecaster,
+    table: pd.DataFrame,
+    out: Path,
+    source: str,
+    notes: list[str],
+    display: Display,
 ) -> None:
     backtest = forecaster.backtest(table)
     metrics = {"source": source, **score(backtest), **forecaster.describe(), "notes": notes}

@@ -11,7 +11,7 @@ _VALUES_PER_CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Layout:
+class WindowLayout:
     """The sizes of a task. Channels run: targets, past inputs, known inputs, calendar, flags."""
 
     window: int
@@ -62,7 +62,7 @@ class Batch(NamedTuple):
 class Windows:
     """All series end to end, one row per step. An origin is the number of a window's last row."""
 
-    layout: Layout
+    layout: WindowLayout
     inputs: Tensor  # (rows, channels), filled from the past
     targets: Tensor  # (rows, targets), NaN where there is no reading
     latest: Tensor  # (rows, targets), the last reading so far

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.checkpoint import Checkpoint, Stage, difference, identify
-from cwt_ext.forecast.ranks import Ranks, joined
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.state import TrainingState
-from cwt_ext.forecast.stopping import StopRequests, stop
 from cwt_ext.forecast.storage import remove_partials
+from cwt_ext.forecast.training.checkpoint import Checkpoint, Phase, difference, identify
+from cwt_ext.forecast.training.ranks import Ranks, joined
+from cwt_ext.forecast.training.state import TrainingState
+from cwt_ext.forecast.training.stopping import StopRequests, stop
 from cwt_ext.tables import Table
 
 _MOST_SECONDS_UNSAVED = 60
@@ -27,8 +27,8 @@ _MOST_SECONDS_UNSAVED = 60
 _log = logging.getLogger(__name__)
 
 
-class Run:
-    """What `training_run` gives. `Run()` is one process that keeps no checkpoint."""
+class TrainingRun:
+    """What `training_run` gives. `TrainingRun()` is one process that keeps no checkpoint."""
 
     def __init__(
         self, ranks: Ranks | None = None, path: Path | None = None, overwrite: bool = False
@@ -36,8 +36,8 @@ class Run:
         self.ranks = ranks or Ranks()
         self.stop_requests = StopRequests(self.ranks)
         self._path, self._overwrite = path, overwrite
-        self._checkpoint = self.ranks.first_does(self._read)
-        self._stages_begun = self._trainings_begun = 0
+        self._checkpoint = self.ranks.on_rank_zero(self._read)
+        self._phases_begun = self._trainings_begun = 0
         self._saved_at = time.monotonic()
 
     @property
@@ -48,32 +48,32 @@ class Run:
     def claim_results(self) -> None:
         """Note that results are about to be written, so that the next attempt may replace them."""
         self._checkpoint.has_results = True
-        self.ranks.first_does(self.save)
+        self.ranks.on_rank_zero(self.save)
 
     def begin(self, table: Table, settings: Settings, **more: Any) -> None:
         """Start a fit or an update, which must be that of the other ranks and of the checkpoint."""
         if self._path is None and self.ranks.size == 1:
             return
         identity = identify(table, settings, **more)
-        first, *others = self.ranks.gather(identity)
+        first, *others = self.ranks.all_gather(identity)
         for rank, other in enumerate(others, start=1):
             if other != first:
                 raise InputError(f"unlike rank 0, rank {rank} has {difference(other, first)}")
 
-        stages, position = self._checkpoint.stages, self._stages_begun
-        if position < len(stages) and stages[position].identity != identity:
-            self._give_up(f"it was made with {difference(stages[position].identity, identity)}")
-            del stages[position:]
+        phases, position = self._checkpoint.phases, self._phases_begun
+        if position < len(phases) and phases[position].identity != identity:
+            self._give_up(f"it was made with {difference(phases[position].identity, identity)}")
+            del phases[position:]
             self._checkpoint.has_results = False
-        if position == len(stages):
-            stages.append(Stage(identity))
-        self._stages_begun, self._trainings_begun = position + 1, 0
+        if position == len(phases):
+            phases.append(Phase(identity))
+        self._phases_begun, self._trainings_begun = position + 1, 0
 
     @contextmanager
     def training(self, state: TrainingState) -> Iterator[None]:
         """Move `state` to where this training had got, and keep it in every later checkpoint."""
         if self._path is not None:
-            states = self._checkpoint.stages[self._stages_begun - 1].states
+            states = self._checkpoint.phases[self._phases_begun - 1].states
             position = self._trainings_begun
             if position < len(states):
                 state.continue_from(states[position])
@@ -85,7 +85,7 @@ class Run:
 
     def after_step(self, state: TrainingState) -> None:
         if number := self.stop_requests.after_step():
-            self.ranks.first_does(self.save)
+            self.ranks.on_rank_zero(self.save)
             if self._path is not None:
                 self._tell(f"Stopped and saved after {_position(state)}; run it again to resume.")
             stop(number)
@@ -94,7 +94,7 @@ class Run:
 
     def save(self) -> None:
         """Every rank holds the same state, so the first saves it and no other need know."""
-        if self._path is not None and self.ranks.is_first:
+        if self._path is not None and self.ranks.is_rank_zero:
             try:
                 self._checkpoint.write(self._path)
             except OSError as error:
@@ -103,16 +103,16 @@ class Run:
                 raise OSError(f"cannot save the checkpoint {self._path}: {cause}{kept}") from error
         self._saved_at = time.monotonic()
 
-    def abandon_stage(self) -> None:
+    def abandon_phase(self) -> None:
         """Forget a fit or an update that cannot succeed, or it would bar other settings."""
         if self._path is not None:
-            self._stages_begun -= 1
-            del self._checkpoint.stages[self._stages_begun :]
-            self.ranks.first_does(self.save if self._checkpoint.stages else self._remove)
+            self._phases_begun -= 1
+            del self._checkpoint.phases[self._phases_begun :]
+            self.ranks.on_rank_zero(self.save if self._checkpoint.phases else self._remove)
 
     def finish(self) -> None:
-        self.ranks.gather(None)  # the checkpoint stays until every rank has done its work
-        self.ranks.first_does(self._remove)
+        self.ranks.barrier()  # the checkpoint stays until every rank has done its work
+        self.ranks.on_rank_zero(self._remove)
 
     def _read(self) -> Checkpoint:
         if self._path is None:
@@ -134,7 +134,7 @@ class Run:
         self._tell(f"Starting again; {problem}.")
 
     def _tell(self, text: str) -> None:
-        if self.ranks.is_first:
+        if self.ranks.is_rank_zero:
             _log.warning(text)
 
 
@@ -144,7 +144,7 @@ def training_run(
     *,
     device: str = "auto",
     overwrite: bool = False,
-) -> Iterator[Run]:
+) -> Iterator[TrainingRun]:
     """Give this as `run=` to `Forecaster.fit` and `update`.
 
     Under torchrun the ranks share each batch. Training resumes from the file `checkpoint` if it
@@ -152,7 +152,7 @@ def training_run(
     not suit is refused, or with `overwrite` discarded. `device` is that of the forecaster.
     """
     with joined(device) as ranks:
-        run = Run(ranks, None if checkpoint is None else Path(checkpoint), overwrite)
+        run = TrainingRun(ranks, None if checkpoint is None else Path(checkpoint), overwrite)
         with run.stop_requests.listening():
             yield run
             run.finish()

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.ranks import Ranks
-from cwt_ext.forecast.run import Run
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.state import Epoch, TrainingState
+from cwt_ext.forecast.training.ranks import Ranks
+from cwt_ext.forecast.training.run import TrainingRun
+from cwt_ext.forecast.training.state import Epoch, TrainingState
 
 _BETAS = (0.9, 0.99)
 _EPSILON = 1e-8
@@ -26,7 +26,7 @@ _AVERAGED_EPOCHS = 3
 _FEWEST_BATCHES_PER_EPOCH = 24
 _MOST_WINDOWS_PER_EPOCH = 16_384
 
-Progress = Callable[[Epoch, int], None]
+EpochCallback = Callable[[Epoch, int], None]
 """Called after each epoch, with the most epochs that there can be."""
 
 
@@ -52,14 +52,14 @@ def train(
     origins: Tensor,
     validation: Tensor | None,
     settings: Settings,
-    progress: Progress | None = None,
-    run: Run | None = None,
+    progress: EpochCallback | None = None,
+    run: TrainingRun | None = None,
 ) -> list[Epoch]:
     """Leave the network with its best averaged weights, or its last without `validation`.
 
     Every decision rests on sums over all ranks, so they all make it alike.
     """
-    run = run or Run()
+    run = run or TrainingRun()
     state = TrainingState.start(objective.network)
     parameters = list(objective.network.parameters())
     with run.training(state):
@@ -69,7 +69,7 @@ def train(
             batches = order.split(settings.batch_size)
             objective.network.train()
             for batch in batches[state.batches :]:
-                totals = run.ranks.add_up(_totals(objective, parameters, run.ranks.part(batch)))
+                totals = run.ranks.all_reduce(_totals(objective, parameters, run.ranks.part(batch)))
                 gradient = totals[:-1].div_(len(batch))
                 _step(state, gradient, settings, _AVERAGED_EPOCHS * len(batches))
                 state.loss += totals[-1]
@@ -137,7 +137,7 @@ def _validate(
     part = ranks.part(origins)
     loss = objective.validation_loss(part) if len(part) else torch.zeros_like(state.loss)
     state.weights.copy_(current)
-    return ranks.add_up(loss).item() / len(origins)
+    return ranks.all_reduce(loss).item() / len(origins)
 
 
 def _close_epoch(state: TrainingState, epoch: Epoch) -> None:
@@ -148,10 +148,12 @@ def _close_epoch(state: TrainingState, epoch: Epoch) -> None:
         state.best.copy_(state.averaged)
 
 
-def _require_finite(epoch: Epoch, state: TrainingState, settings: Settings, run: Run) -> None:
+def _require_finite(
+    epoch: Epoch, state: TrainingState, settings: Settings, run: TrainingRun
+) -> None:
     if math.isfinite(epoch.train_loss + (epoch.validation_loss or 0) + state.weights.sum().item()):
         return
-    run.abandon_stage()
+    run.abandon_phase()
     raise InputError(
         f"training diverged: the loss is not finite in epoch {epoch.number}. The inputs are "
         f"finite, so the steps were too large; lower --lr (now {settings.lr:g})"

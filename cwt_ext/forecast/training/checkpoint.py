@@ -13,8 +13,8 @@ from torch import Tensor
 
 from cwt_ext import __version__
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.state import Epoch, TrainingState
 from cwt_ext.forecast.storage import replacing
+from cwt_ext.forecast.training.state import Epoch, TrainingState
 from cwt_ext.tables import Table
 
 Identity = dict[str, Any]
@@ -22,7 +22,7 @@ Identity = dict[str, Any]
 
 
 @dataclass
-class Stage:
+class Phase:
     """One fit or update, with each training that it has begun."""
 
     identity: Identity
@@ -31,7 +31,7 @@ class Stage:
 
 @dataclass
 class Checkpoint:
-    stages: list[Stage] = field(default_factory=list)
+    phases: list[Phase] = field(default_factory=list)
     has_results: bool = False  # the run had begun to write them, so those beside it are its own
 
     def write(self, path: Path) -> None:
@@ -42,11 +42,11 @@ class Checkpoint:
             tensors.update({prefix + n: v.cpu() for n, v in values.items() if torch.is_tensor(v)})
             return {name: value for name, value in values.items() if not torch.is_tensor(value)}
 
-        stages = [
-            (stage.identity, [split(state, f"{i}.{j}.") for j, state in enumerate(stage.states)])
-            for i, stage in enumerate(self.stages)
+        phases = [
+            (phase.identity, [split(state, f"{i}.{j}.") for j, state in enumerate(phase.states)])
+            for i, phase in enumerate(self.phases)
         ]
-        description = json.dumps({"stages": stages, "has_results": self.has_results})
+        description = json.dumps({"stages": phases, "has_results": self.has_results})
         tensors["description"] = _as_tensor(description.encode())
         tensors["checksum"] = _checksum(tensors)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,11 +70,11 @@ class Checkpoint:
                 fields: dict[str, Any] = values | own | {"history": history}
                 return TrainingState(**fields)
 
-            stages = [
-                Stage(identity, [join(state, f"{i}.{j}.") for j, state in enumerate(states)])
+            phases = [
+                Phase(identity, [join(state, f"{i}.{j}.") for j, state in enumerate(states)])
                 for i, (identity, states) in enumerate(description["stages"])
             ]
-            return cls(stages, description["has_results"])
+            return cls(phases, description["has_results"])
         except (safetensors.SafetensorError, LookupError, TypeError, ValueError):
             return None
 

@@ -8,10 +8,15 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import InputError, no_such_column
-from cwt_ext.forecast.cycles import calendar_width, choose_cycles, choose_season, shows_weekdays
+from cwt_ext.forecast.data.cycles import (
+    calendar_width,
+    choose_cycles,
+    choose_season,
+    shows_weekdays,
+)
+from cwt_ext.forecast.data.split import TRAIN, VALIDATION
+from cwt_ext.forecast.data.windows import WindowLayout
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.split import TRAIN, VALIDATION
-from cwt_ext.forecast.windows import Layout
 from cwt_ext.tables import Table, column_kind
 
 MOST_CHANNELS = 2_000
@@ -80,8 +85,8 @@ class Schema:
         return self.reading | {"used": used, "series_optional": True}
 
     @property
-    def layout(self) -> Layout:
-        return Layout(
+    def layout(self) -> WindowLayout:
+        return WindowLayout(
             self.window,
             self.horizon,
             self.season,

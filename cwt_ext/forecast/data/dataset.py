@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.cycles import calendar_inputs
-from cwt_ext.forecast.schema import Column, Schema, missing_share, require_columns
-from cwt_ext.forecast.windows import Windows
+from cwt_ext.forecast.data.cycles import calendar_inputs
+from cwt_ext.forecast.data.schema import Column, Schema, missing_share, require_columns
+from cwt_ext.forecast.data.windows import Windows
 from cwt_ext.tables import Table, local_time
 
 # In standard deviations. One wild input must not throw a forecast off by as much; a target is

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from cwt_ext.forecast.ranks import Ranks
+from cwt_ext.forecast.training.ranks import Ranks
 
 _SECONDS_BETWEEN_POLLS = 0.25
 _MOST_STEPS_BETWEEN_POLLS = 100
@@ -56,7 +56,9 @@ class StopRequests:
             return 0
         now = time.monotonic()
         # The pace is agreed too, since all must poll after the same steps.
-        received, pace = self._ranks.largest(self._received, (now - self._polled_at) / self._steps)
+        received, pace = self._ranks.all_reduce_max(
+            self._received, (now - self._polled_at) / self._steps
+        )
         fitting = int(_SECONDS_BETWEEN_POLLS / max(pace, 1e-6))
         self._polled_at, self._steps = now, 0
         self._steps_between_polls = min(fitting, _MOST_STEPS_BETWEEN_POLLS)

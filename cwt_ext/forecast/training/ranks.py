@@ -31,27 +31,31 @@ class Ranks:
     size = 1
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def part(self, items: Tensor) -> Tensor:
         """This rank's part of `items`, which is empty if there are too few to go round."""
         return items
 
-    def add_up(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """Replace `values` with their sum over the ranks. On a GPU the host does not wait."""
         return values
 
-    def largest(self, *values: float) -> list[float]:
+    def all_reduce_max(self, *values: float) -> list[float]:
         """The largest of each value over the ranks. It passes between hosts, so no GPU waits."""
         return list(values)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""
         return [value]
 
-    def first_does(self, work: Callable[[], T]) -> T:
-        """The first rank does the work. All wait, and get its result or the user's error."""
+    def barrier(self) -> None:
+        """Wait for every rank, however long its work takes."""
+        self.all_gather(None)
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Rank zero does the work. All wait, and get its result or the user's error."""
         return work()
 
     def share(self, work: Callable[[Job], T], jobs: Sequence[Job]) -> list[T]:
@@ -71,26 +75,26 @@ class _SeveralRanks(Ranks):
     def part(self, items: Tensor) -> Tensor:
         return items.tensor_split(self.size)[self.rank]
 
-    def add_up(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         with _in_contact():
             dist.all_reduce(values, group=self._steps)
         return values
 
-    def largest(self, *values: float) -> list[float]:
+    def all_reduce_max(self, *values: float) -> list[float]:
         shared = torch.tensor(values, dtype=torch.float64, device="cpu")
         with _in_contact():
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=self._steps)
         return shared.tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with _in_contact():
             dist.all_gather_object(values, value, group=self._work)
         return values
 
-    def first_does(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         outcome: list[Any] = [None, None]
-        if self.is_first:
+        if self.is_rank_zero:
             try:
                 outcome[0] = work()
             except (InputError, OSError) as error:
@@ -111,7 +115,7 @@ class _SeveralRanks(Ranks):
         results = {}
         while (number := take()) < len(jobs):
             results[number] = work(jobs[number])
-        for others in self.gather(results):
+        for others in self.all_gather(results):
             results |= others
         return [results[number] for number in range(len(jobs))]
 
@@ -147,7 +151,7 @@ def joined(device: str = "auto") -> Iterator[Ranks]:
     finished = False
     try:
         yield ranks
-        ranks.gather(None)  # no rank reports success for a job that failed on another
+        ranks.barrier()  # no rank reports success for a job that failed on another
         finished = True
     finally:
         if finished or not on_gpu:  # shutting NCCL down waits for ranks that may be gone
@@ -178,7 +182,7 @@ def _name_this_attempt(store: dist.Store, rank: int, size: int) -> str:
     """A prefix for keys that all ranks share and no earlier attempt used.
 
     torchrun's store outlives a restart, with the addresses of the dead ranks in it, and nodes
-    count restarts differently. So each rank asks under a new name, and the first rank answers.
+    count restarts differently. So each rank asks under a new name, and rank zero answers.
     """
     name = f"cwt/{secrets.token_hex(8)}"
     if rank:

@@ -1,0 +1,1 @@
+"""Forecasts as tables, their intervals and their scores."""
