@@ -35,12 +35,12 @@ class Row(NamedTuple):
     on_chip: bool
 
 
-def training_step(layer: nn.Module, input: Tensor, upstream: Tensor) -> Step:
+def training_step(layer: nn.Module, input: Tensor, grad_outputs: Tensor) -> Step:
     leaves = [input, *layer.to(input).parameters()]
 
     def step() -> list[Tensor]:
         output = layer(input)[0]
-        return [output, *torch.autograd.grad(output, leaves, upstream)]
+        return [output, *torch.autograd.grad(output, leaves, grad_outputs)]
 
     return step
 
@@ -60,13 +60,13 @@ def measure(
 ) -> Row:
     length, batch, inputs, hidden = shape
     input = torch.randn(length, batch, inputs).to(device, dtype).requires_grad_()
-    upstream = (torch.randn(length, batch, hidden) / 16).to(input)
+    grad_outputs = (torch.randn(length, batch, hidden) / 16).to(input)
     options = {"periods": clockwork.periods, "dormant": clockwork.dormant}
     ours = CWTLSTM(inputs, hidden, **options, backend="native")
     cascade = CWTLSTM(inputs, hidden, **options, backend="stock")
     cascade.load_state_dict(ours.state_dict())
     layers = nn.LSTM(inputs, hidden), cascade, ours
-    steps = [training_step(layer, input, upstream) for layer in layers]
+    steps = [training_step(layer, input, grad_outputs) for layer in layers]
 
     _, expected, found = (step() for step in steps)
     for mine, theirs in zip(found, expected, strict=True):

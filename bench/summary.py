@@ -12,7 +12,7 @@ import torch
 from contenders import ONNXRUNTIME, TORCH, Contender
 from workloads import CLOCKWORKS, DENSE, Clockwork, Workload, share_of_work
 
-from cwt_ext.backends.cpu import instruction_set
+from cwt_ext.backends.native.cpu import instruction_set
 
 SAMPLES: dict[Workload, dict[Contender, list[float]]] = defaultdict(lambda: defaultdict(list))
 

@@ -28,7 +28,16 @@ class _Follow:
 
             def execute_and_follow(module: ModuleType) -> None:
                 execute(module)
-                import_module(self.follower)
+                self._follow()
 
             spec.loader.exec_module = execute_and_follow  # type: ignore[method-assign]
         return spec
+
+    def _follow(self) -> None:
+        try:
+            import_module(self.follower)
+        except Exception as error:
+            # The user imported something else. Whatever needs the follower will raise this again.
+            import logging
+
+            logging.getLogger(__package__).warning("%s did not load: %r", self.follower, error)

@@ -1,8 +1,12 @@
-"""The ways to compute one clockwork layer."""
+"""The ways to compute one layer."""
 
-# Loading torch also loads this package's modules, so none of them may be half-way through.
-import torch  # noqa: F401
+import sys
 
-from cwt_ext.backends.choice import Backend, Choice, auto_backend
+import torch  # noqa: F401  (first, since loading it loads this package's modules)
 
-__all__ = ["Backend", "Choice", "auto_backend"]
+from cwt_ext.backends.native import cuda
+from cwt_ext.backends.selection import Backend, BackendChoice, auto_backend
+
+__all__ = ["Backend", "BackendChoice", "auto_backend", "cuda"]
+
+sys.modules[f"{__name__}.cuda"] = cuda  # the manual's path to its settings

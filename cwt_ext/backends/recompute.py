@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cwt_ext.backends.design import Call, Result, Upstream
+from cwt_ext.backends.autocast import without_autocast
+from cwt_ext.backends.types import Call, GradOutputs, Result
 
 
 def gradients(
-    run: Callable[[Call], Result], call: Call, upstream: Upstream, wanted: Sequence[bool]
+    run: Callable[[Call], Result], call: Call, grad_outputs: GradOutputs, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Return the `wanted` gradients of input, h0, c0 and weights, differentiable in grad mode."""
     differentiable = torch.is_grad_enabled()
     arguments: list[Any] = [call.input, call.h0, call.c0, *call.weights]
-    with torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.enable_grad(), without_autocast(call.input.device):
         # An alias of each keeps apart arguments that are tied, or computed from one another.
         aliases = {
             index: tensor.view_as(tensor)
@@ -28,7 +29,7 @@ def gradients(
         result = run(call._replace(input=input, h0=h0, c0=c0, weights=weights))
     pairs = [
         (value, grad)
-        for value, grad in zip(result, upstream, strict=True)
+        for value, grad in zip(result, grad_outputs, strict=True)
         if value is not None and grad is not None
     ]
     found = torch.autograd.grad(

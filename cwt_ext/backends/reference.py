@@ -6,47 +6,47 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from cwt_ext.backends.design import Call, Cell, Design, Result
+from cwt_ext.backends.types import Call, Cell, LayerConfig, Result
 
 
 def run(call: Call) -> Result:
-    design = call.design
+    config = call.config
     packed = call.batch_sizes is not None
     xs = (
         call.input.unbind()
         if call.batch_sizes is None
         else call.input.split(call.batch_sizes.tolist())
     )
-    zeros = call.input.new_zeros(design.directions, len(xs[0]), design.hidden_size)
+    zeros = call.input.new_zeros(config.directions, len(xs[0]), config.hidden_size)
     h0 = zeros if call.h0 is None else call.h0
     c0 = zeros if call.c0 is None else call.c0
 
     outputs, h_n, c_n = [], [], []
-    for direction in range(design.directions):
+    for direction in range(config.directions):
         weights = weights_of(call, direction)
         h, c = h0[direction], c0[direction]
         ys = list(xs)
         for position in reversed(range(len(xs))) if direction else range(len(xs)):
             rows = len(xs[position])  # packed rows that are too short for it keep their state
             time = call.clock + position + 1
-            ys[position], new_c = step(design, weights, time, xs[position], h[:rows], c[:rows])
+            ys[position], new_c = step(config, weights, time, xs[position], h[:rows], c[:rows])
             h, c = torch.cat([ys[position], h[rows:]]), torch.cat([new_c, c[rows:]])
         outputs.append(torch.cat(ys) if packed else torch.stack(ys))
         h_n.append(h)
         c_n.append(c)
 
-    final_c = torch.stack(c_n) if design.cell == "lstm" else None
+    final_c = torch.stack(c_n) if config.cell == "lstm" else None
     return connect(Result(torch.cat(outputs, -1), torch.stack(h_n), final_c), call)
 
 
 def step(
-    design: Design, weights: Sequence[Tensor], time: int, x: Tensor, h: Tensor, c: Tensor
+    config: LayerConfig, weights: Sequence[Tensor], time: int, x: Tensor, h: Tensor, c: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Advance `h` and `c`, each (batch, hidden), to `time`."""
     # Each weight as (gates, hidden, ...), so that a group's rows are one slice.
-    w_ih, w_hh, *biases = (w.unflatten(0, (-1, design.hidden_size)) for w in weights)
-    edges = [0, *accumulate(design.group_sizes)]
-    groups = [(p, slice(edges[g], edges[g + 1])) for g, p in enumerate(design.periods)]
+    w_ih, w_hh, *biases = (w.unflatten(0, (-1, config.hidden_size)) for w in weights)
+    edges = [0, *accumulate(config.group_sizes)]
+    groups = [(p, slice(edges[g], edges[g + 1])) for g, p in enumerate(config.periods)]
 
     states = []
     for period, units in groups:
@@ -55,8 +55,8 @@ def step(
             for source_period, source in groups:
                 if source_period >= period:
                     sums = sums + h[:, source] @ w_hh[:, units, source].mT
-            states.append(activate(design.cell, sums, c[:, units]))
-        elif design.hold:
+            states.append(activate(config.cell, sums, c[:, units]))
+        elif config.hold:
             states.append((h[:, units], c[:, units]))
         else:
             states.append((torch.zeros_like(h[:, units]), torch.zeros_like(c[:, units])))
@@ -73,13 +73,13 @@ def activate(cell: Cell, sums: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def weights_of(call: Call, direction: int) -> Sequence[Tensor]:
-    count = 4 if call.design.bias else 2
+    count = 4 if call.config.bias else 2
     return call.weights[direction * count : (direction + 1) * count]
 
 
 def connect(result: Result, call: Call) -> Result:
     """Give every argument a gradient, of zeros if it was never read."""
-    if 1 in call.design.periods:  # then something reads each of them on the first step
+    if 1 in call.config.periods:  # then something reads each of them on the first step
         return result
     arguments = (call.input, call.h0, call.c0, *call.weights)
     zero = sum(argument[:0].sum() for argument in arguments if argument is not None)

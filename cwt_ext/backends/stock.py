@@ -1,7 +1,7 @@
 """The cascade: a clockwork layer from torch's own parts, on any device.
 
-The wiring is one-way, so the units of one period, a *tier*, are an ordinary LSTM over the steps
-they fire on, whose input includes the slower tiers. Under `reset` a slow tier has no memory, and
+The wiring is one-way, so the units of one period, a *band*, are an ordinary LSTM over the steps
+they fire on, whose input includes the slower bands. Under `reset` a slow band has no memory, and
 all its firings are one bulk product.
 """
 
@@ -14,44 +14,43 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from cwt_ext.backends.design import Call, Cell, Design, Result
-from cwt_ext.backends.glue import batch_of
 from cwt_ext.backends.reference import connect, weights_of
+from cwt_ext.backends.types import Call, Cell, LayerConfig, Result
 
-Tiers = dict[int, Tensor]  # by period, slowest first
+Bands = dict[int, Tensor]  # by period, slowest first
 
 _MAX_STEPS = 2**16 - 1  # cuDNN refuses a longer sequence
 
 
 class _Weights(NamedTuple):
-    """The rows of one tier, with the columns that it is wired to."""
+    """The rows of one band, with the columns that it is wired to."""
 
     input: Tensor
-    slower: Tiers
+    slower: Bands
     own: Tensor
     biases: Sequence[Tensor]
 
 
 def run(call: Call) -> Result:
-    design = call.design
+    config = call.config
     steps = len(call.input if call.batch_sizes is None else call.batch_sizes)
-    zeros = call.input.new_zeros(design.directions, batch_of(call), design.hidden_size)
+    zeros = call.input.new_zeros(config.directions, call.batch, config.hidden_size)
     h0, c0 = (zeros if state is None else state for state in (call.h0, call.c0))
-    if set(design.periods) == {1} and steps <= _MAX_STEPS:
-        return _torch_layer(design.cell, call.input, call.batch_sizes, h0, c0, call.weights)
+    if set(config.periods) == {1} and steps <= _MAX_STEPS:
+        return _torch_layer(config.cell, call.input, call.batch_sizes, h0, c0, call.weights)
 
     states = enumerate(zip(h0.split(1), c0.split(1), strict=True))
     results = [_run_direction(call, direction, h, c) for direction, (h, c) in states]
     outputs, h_n, c_n = zip(*results, strict=True)
-    final_c = _cat(c_n, 0) if design.cell == "lstm" else None
+    final_c = _cat(c_n, 0) if config.cell == "lstm" else None
     return connect(Result(_cat(outputs, -1), _cat(h_n, 0), final_c), call)
 
 
 def _run_direction(call: Call, direction: int, h: Tensor, c: Tensor) -> Sequence[Tensor]:
-    design, reverse, fresh = call.design, direction == 1, call.h0 is None
-    weights = _cut_weights(design, weights_of(call, direction))
+    config, reverse, fresh = call.config, direction == 1, call.h0 is None
+    weights = _cut_weights(config, weights_of(call, direction))
     if call.batch_sizes is None:
-        return _cascade(design, weights, call.input, h, c, call.clock, reverse, fresh)
+        return _cascade(config, weights, call.input, h, c, call.clock, reverse, fresh)
 
     # Packed rows are a series of dense stretches, each with fewer rows than the last.
     shapes = [(len(list(same)), rows) for rows, same in groupby(call.batch_sizes.tolist())]
@@ -60,7 +59,7 @@ def _run_direction(call: Call, direction: int, h: Tensor, c: Tensor) -> Sequence
     for index in reversed(range(len(shapes))) if reverse else range(len(shapes)):
         x, rows = stretches[index].unflatten(0, shapes[index]), shapes[index][1]
         y, new_h, new_c = _cascade(
-            design, weights, x, h[:, :rows], c[:, :rows], clocks[index], reverse, fresh
+            config, weights, x, h[:, :rows], c[:, :rows], clocks[index], reverse, fresh
         )
         h, c = torch.cat([new_h, h[:, rows:]], 1), torch.cat([new_c, c[:, rows:]], 1)
         stretches[index], fresh = y.flatten(0, 1), False
@@ -68,7 +67,7 @@ def _run_direction(call: Call, direction: int, h: Tensor, c: Tensor) -> Sequence
 
 
 def _cascade(
-    design: Design,
+    config: LayerConfig,
     weights: dict[int, _Weights],
     x: Tensor,
     h0: Tensor,
@@ -80,43 +79,43 @@ def _cascade(
     """Run dense rows, and return the output, h_n and c_n. `fresh` says that the state is zero."""
     steps = len(x)
     x = x.flip(0) if reverse else x
-    h, c = _split(design, h0, 2), _split(design, c0, 2)
-    histories: Tiers = {}
-    outputs: Tiers = {}
+    h, c = _split(config, h0, 2), _split(config, c0, 2)
+    histories: Bands = {}
+    outputs: Bands = {}
     for period, own in weights.items():
         first = (clock + steps if reverse else -clock - 1) % period
         active = range(first, steps, period)
         before = h[period]
         if not active:
             fired = before[:0]
-        elif design.hold or period == 1:
-            fired, c[period] = _recur(design.cell, own, x, histories, active, before, c[period])
+        elif config.hold or period == 1:
+            fired, c[period] = _recur(config.cell, own, x, histories, active, before, c[period])
         elif fresh or first > 0:
-            fired, c[period] = _fire(design.cell, own, x, histories, active)
+            fired, c[period] = _fire(config.cell, own, x, histories, active)
         else:  # the very first step reads the given state
-            fired, c[period] = _recur(design.cell, own, x, histories, active[:1], before, c[period])
+            fired, c[period] = _recur(config.cell, own, x, histories, active[:1], before, c[period])
             if active[1:]:
-                later, c[period] = _fire(design.cell, own, x, histories, active[1:])
+                later, c[period] = _fire(config.cell, own, x, histories, active[1:])
                 fired = torch.cat([fired, later])
 
         if period == 1:
             outputs[period] = fired
         else:
-            histories[period] = _history(before, fired, active, design.hold)
+            histories[period] = _history(before, fired, active, config.hold)
             outputs[period] = histories[period][1:]
-        if not design.hold and steps - 1 not in active:
+        if not config.hold and steps - 1 not in active:
             h[period] = c[period] = torch.zeros_like(before)
         elif active:
             h[period] = fired[-1:]
 
-    output = _join(design, outputs)
-    return output.flip(0) if reverse else output, _join(design, h), _join(design, c)
+    output = _join(config, outputs)
+    return output.flip(0) if reverse else output, _join(config, h), _join(config, c)
 
 
 def _recur(
-    cell: Cell, weights: _Weights, x: Tensor, histories: Tiers, active: range, h: Tensor, c: Tensor
+    cell: Cell, weights: _Weights, x: Tensor, histories: Bands, active: range, h: Tensor, c: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Run the firings of a tier that remembers. Return every `h` and the last `c`."""
+    """Run the firings of a band that remembers. Return every `h` and the last `c`."""
     inputs, w_ih = _inputs(weights, x, histories, active)
     parameters, fired = [w_ih, weights.own, *weights.biases], []
     for part in inputs.split(_MAX_STEPS) if len(inputs) > _MAX_STEPS else [inputs]:
@@ -127,9 +126,9 @@ def _recur(
 
 
 def _fire(
-    cell: Cell, weights: _Weights, x: Tensor, histories: Tiers, active: range
+    cell: Cell, weights: _Weights, x: Tensor, histories: Bands, active: range
 ) -> tuple[Tensor, Tensor]:
-    """Run the firings of a tier whose own previous state is zero, all at once."""
+    """Run the firings of a band whose own previous state is zero, all at once."""
     # Periods with a common factor never fire on adjacent steps.
     awake = {period: h for period, h in histories.items() if gcd(period, active.step) == 1}
     inputs, weight = _inputs(weights, x, awake, active)
@@ -146,8 +145,8 @@ def _fire(
     return o.sigmoid() * c.tanh(), c[-1:]
 
 
-def _inputs(weights: _Weights, x: Tensor, histories: Tiers, active: range) -> tuple[Tensor, Tensor]:
-    """What a tier reads on its active steps besides itself, and the weights for that."""
+def _inputs(weights: _Weights, x: Tensor, histories: Bands, active: range) -> tuple[Tensor, Tensor]:
+    """What a band reads on its active steps besides itself, and the weights for that."""
     stride = min(active.step, len(x))  # a huge period would overflow the view's strides
     steps = slice(active[0], active[-1] + 1, stride)
     sources = [t if len(t) == len(active) else t[steps] for t in (x, *histories.values())]
@@ -156,7 +155,7 @@ def _inputs(weights: _Weights, x: Tensor, histories: Tiers, active: range) -> tu
 
 
 def _history(h0: Tensor, fired: Tensor, active: range, hold: bool) -> Tensor:
-    """A slow tier's `h` before the first step and after each one."""
+    """A slow band's `h` before the first step and after each one."""
     steps = active.stop
     waiting, span = min(active.start, steps), min(active.step, steps)
     if hold:
@@ -202,33 +201,35 @@ def _in_one_buffer(weights: Sequence[Tensor], directions: int) -> list[Tensor]:
     return [views[order.index(index)].view(weight.shape) for index, weight in enumerate(weights)]
 
 
-def _cut_weights(design: Design, weights: Sequence[Tensor]) -> dict[int, _Weights]:
-    by_gate = (weight.unflatten(0, (-1, design.hidden_size)) for weight in weights)
-    parts = [_split(design, weight, 1) for weight in by_gate]
-    tiers = {}
+def _cut_weights(config: LayerConfig, weights: Sequence[Tensor]) -> dict[int, _Weights]:
+    by_gate = (weight.unflatten(0, (-1, config.hidden_size)) for weight in weights)
+    parts = [_split(config, weight, 1) for weight in by_gate]
+    bands = {}
     for period in parts[0]:
         w_ih, w_hh, *biases = (part[period].flatten(0, 1) for part in parts)
-        columns = _split(design, w_hh, 1, fastest=period)
+        columns = _split(config, w_hh, 1, fastest=period)
         own = columns.pop(period)
-        tiers[period] = _Weights(w_ih, columns, own, biases)
-    return tiers
+        bands[period] = _Weights(w_ih, columns, own, biases)
+    return bands
 
 
-def _split(design: Design, tensor: Tensor, dim: int, fastest: int = 1) -> Tiers:
-    """Cut the hidden units along `dim` into tiers, leaving out those faster than `fastest`."""
-    groups = list(zip(design.periods, tensor.split(list(design.group_sizes), dim), strict=True))
-    periods = sorted({period for period in design.periods if period >= fastest}, reverse=True)
-    return {period: _cat([part for p, part in groups if p == period], dim) for period in periods}
+def _split(config: LayerConfig, tensor: Tensor, dim: int, fastest: int = 1) -> Bands:
+    """Cut the hidden units along `dim` into bands, leaving out those faster than `fastest`."""
+    groups = tensor.split(list(config.group_sizes), dim)
+    return {
+        period: _cat([groups[group] for group in band], dim)
+        for period, band in config.bands.items()
+        if period >= fastest
+    }
 
 
-def _join(design: Design, tiers: Tiers) -> Tensor:
+def _join(config: LayerConfig, bands: Bands) -> Tensor:
     """Put the units along the last of three dimensions back in the order of their groups."""
-    groups = list(zip(design.periods, design.group_sizes, strict=True))
     pieces = {}
-    for period, tier in tiers.items():
-        sizes = [size for p, size in groups if p == period]
-        pieces[period] = iter(tier.split(sizes, 2) if len(sizes) > 1 else [tier])
-    return torch.cat([next(pieces[period]) for period in design.periods], 2)
+    for period, band in config.bands.items():
+        sizes = [config.group_sizes[group] for group in band]
+        pieces[period] = iter(bands[period].split(sizes, 2) if len(band) > 1 else [bands[period]])
+    return torch.cat([next(pieces[period]) for period in config.periods], 2)
 
 
 def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:

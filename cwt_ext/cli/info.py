@@ -25,8 +25,8 @@ def info(
 def _facts() -> dict[str, Any]:
     import torch
 
-    from cwt_ext.backends import auto_backend, cuda
-    from cwt_ext.backends.native import kernels_for
+    from cwt_ext.backends import auto_backend
+    from cwt_ext.backends.native import cuda, kernels_for
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     choice = auto_backend(device)

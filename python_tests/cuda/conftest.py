@@ -2,7 +2,7 @@ import pytest
 import torch
 from emulator import emulated
 
-from cwt_ext.backends import cuda
+from cwt_ext.backends.native import cuda
 
 
 @pytest.fixture

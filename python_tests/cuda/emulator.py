@@ -16,7 +16,7 @@ import pybind11
 import pytest
 import torch
 
-from cwt_ext.backends import cuda
+from cwt_ext.backends.native import cuda
 
 ROOT = Path(__file__).parents[2]
 HEADERS = Path(__file__).parent / "emulation"
@@ -77,7 +77,7 @@ def load(flavour):
 
 @contextmanager
 def emulated(flavour="plain", processors=2, shared_bytes=H100_SHARED_BYTES):
-    """Make `cwt_ext.backends.cuda` take CPU tensors. Yields the pretend `Gpu`."""
+    """Make `cwt_ext.backends.native.cuda` take CPU tensors. Yields the pretend `Gpu`."""
     module, gpu = load(flavour)
     Gpu.__init__(gpu, processors, shared_bytes, 0x5EA, 0, 0, b"")
     with mock.patch.multiple(

@@ -7,12 +7,13 @@ from unittest import mock
 import torch
 from emulator import poisoned_memory
 
-from cwt_ext.backends import cuda, reference
-from cwt_ext.backends.design import Call, Design, Needs, Upstream
+from cwt_ext.backends import reference
+from cwt_ext.backends.native import cuda
+from cwt_ext.backends.types import Call, GradOutputs, LayerConfig, NeedsInputGrad
 
 # Half precision is rounded once, on the way out: half of the last place at worst.
 TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
-EVERYTHING = Needs(True, True, True)
+EVERYTHING = NeedsInputGrad(True, True, True)
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Case:
     clock: int = 0
     dtype: torch.dtype = torch.float32
     cublas: bool = False  # for every product, however small
-    needs: Needs = EVERYTHING
-    upstream: tuple = (True, True, True)
+    needs: NeedsInputGrad = EVERYTHING
+    grad_outputs: tuple = (True, True, True)
 
     @property
-    def design(self):
-        return Design(self.cell, self.periods, self.sizes, self.hold, self.bias, self.directions)
+    def config(self):
+        return LayerConfig(
+            self.cell, self.periods, self.sizes, self.hold, self.bias, self.directions
+        )
 
     def call(self, device="cpu"):
         hidden, lstm = sum(self.sizes), self.cell == "lstm"
@@ -55,7 +58,7 @@ class Case:
         )
         input = strided((*shape, self.inputs), self.dtype, device)
         weights = [weight.to(device, self.dtype) for weight in weights]
-        return Call(self.design, input, batch_sizes, h0, c0, weights, self.clock)
+        return Call(self.config, input, batch_sizes, h0, c0, weights, self.clock)
 
 
 def strided(shape, dtype, device):
@@ -78,24 +81,24 @@ def both_passes(case, call):
     with poisoned_memory(), mock.patch.object(cuda, "MIN_CUBLAS_PRODUCT", threshold):
         result, reserve = cuda.forward(call, True)
         saved = reserve.clone()
-        upstream = Upstream(
+        grad_outputs = GradOutputs(
             *(
                 strided(part.shape, part.dtype, part.device) if given and part is not None else None
-                for part, given in zip(result, case.upstream, strict=True)
+                for part, given in zip(result, case.grad_outputs, strict=True)
             )
         )
-        gradients = cuda.backward(call, reserve, upstream, case.needs)
+        gradients = cuda.backward(call, reserve, grad_outputs, case.needs)
     assert torch.equal(reserve, saved), "the reserve was changed, or not wholly written"
-    return result, upstream, gradients
+    return result, grad_outputs, gradients
 
 
 def check(case, device="cpu"):
     call = case.call(device)
-    result, upstream, gradients = both_passes(case, call)
+    result, grad_outputs, gradients = both_passes(case, call)
 
     exact = on_cpu_in_double(call)
     expected = reference.run(exact)
-    pairs = zip(expected, upstream, strict=True)
+    pairs = zip(expected, grad_outputs, strict=True)
     loss = 0 * expected.output.sum() + sum((e * u.cpu()).sum() for e, u in pairs if u is not None)
     loss.backward()
 
@@ -140,8 +143,8 @@ def random_case(seed):
         clock=pick.choice([0, 0, 1, 2, 3, 59, 2**40 + 1]),
         dtype=pick.choice([torch.float64, *TOLERANCES]),
         cublas=pick.random() < 0.6,
-        needs=Needs(*(pick.random() < 0.75 for _ in range(3))),
-        upstream=tuple(pick.random() < 0.75 for _ in range(3)),
+        needs=NeedsInputGrad(*(pick.random() < 0.75 for _ in range(3))),
+        grad_outputs=tuple(pick.random() < 0.75 for _ in range(3)),
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from emulator import ROOT
 
-from cwt_ext.backends import cuda
+from cwt_ext.backends.native import cuda
 
 TOOLS = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # CMake and Ninja
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")

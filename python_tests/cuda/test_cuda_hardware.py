@@ -7,8 +7,8 @@ import torch
 from kernel_cases import AWKWARD, CROWDED, EVERYTHING, Case, check
 
 from cwt_ext import CWTLSTM
-from cwt_ext.backends import cuda
-from cwt_ext.backends.design import Upstream
+from cwt_ext.backends.native import cuda
+from cwt_ext.backends.types import GradOutputs
 
 LARGE = {
     **CROWDED,
@@ -28,7 +28,7 @@ QUEUED = {
 
 def train(call):
     result, reserve = cuda.forward(call, True)
-    gradients = cuda.backward(call, reserve, Upstream(*result), EVERYTHING)
+    gradients = cuda.backward(call, reserve, GradOutputs(*result), EVERYTHING)
     return [*result, *gradients[:3], *gradients.weights]
 
 

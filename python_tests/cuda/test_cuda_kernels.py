@@ -12,8 +12,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.utils.rnn import pack_sequence
 
 from cwt_ext import CWTLSTM
-from cwt_ext.backends import cuda, native
-from cwt_ext.backends.design import Upstream
+from cwt_ext.backends import native
+from cwt_ext.backends.native import cuda
+from cwt_ext.backends.types import GradOutputs
 
 SMALL = Case((1, 2), (3, 2), cublas=True)
 
@@ -44,9 +45,9 @@ def test_a_stack_trains_through_the_module(place, monkeypatch):
 def test_gradients_repeat_bit_for_bit(place):
     case = replace(AWKWARD["split_products"], periods=(1, 2), sizes=(5, 4), batch=40, inputs=2)
     call = case.call(place)
-    result, upstream, first = both_passes(case, call)
+    result, grad_outputs, first = both_passes(case, call)
     again, reserve = cuda.forward(call, True)
-    second = cuda.backward(call, reserve, upstream, EVERYTHING)
+    second = cuda.backward(call, reserve, grad_outputs, EVERYTHING)
     assert all(map(torch.equal, result, again))
     assert all(map(torch.equal, (*first[:3], *first.weights), (*second[:3], *second.weights)))
 
@@ -56,8 +57,8 @@ def test_a_nan_stays_in_its_row(place):
     call = case.call(place)
     call.input[0, 1] = torch.nan
     result, reserve = cuda.forward(call, True)
-    upstream = Upstream(*map(torch.ones_like, result))
-    gradients = cuda.backward(call, reserve, upstream, EVERYTHING)
+    grad_outputs = GradOutputs(*map(torch.ones_like, result))
+    gradients = cuda.backward(call, reserve, grad_outputs, EVERYTHING)
     for tensor in (*result, *gradients[:3]):
         assert tensor.isnan().any(-1).any(0).tolist() == [False, True, False, False]
 
@@ -106,7 +107,7 @@ def test_emulated_gpus_with_less_shared_memory(kilobytes):
 )
 def test_which_bands_fit_on_an_emulated_chip(kilobytes, cell, dtype, widest):
     with emulated(shared_bytes=kilobytes * 1024):
-        designs = {units: Case((1, 2), (units, 999), cell).design for units in range(1, 260)}
+        designs = {units: Case((1, 2), (units, 999), cell).config for units in range(1, 260)}
         fitting = [units for units in designs if cuda.fits_on_chip(designs[units], dtype, None)]
         assert fitting == list(range(1, widest + 1))
         assert not cuda.fits_on_chip(designs[1]._replace(hold=True), dtype, None)
@@ -132,16 +133,16 @@ def test_every_emulated_launch_is_checked(emulated_gpu):
 def test_bad_arguments_are_refused(place):
     call = SMALL.call(place)
     result, reserve = cuda.forward(call, True)
-    upstream = Upstream(*result)
+    grad_outputs = GradOutputs(*result)
     for message, bad_call, bad_reserve, bad_upstream in [
-        ("weight_ih", call._replace(weights=call.weights[::-1]), reserve, upstream),
-        ("h0 has the wrong dtype", call._replace(h0=call.h0.double()), reserve, upstream),
-        ("clock", call._replace(clock=-1), reserve, upstream),
-        ("the reserve must have size", call, reserve[:100], upstream),
-        ("the reserve has the wrong dtype", call, reserve.double(), upstream),
-        ("aligned", call, torch.cat([reserve, reserve])[1:], upstream),
-        ("of output", call, reserve, upstream._replace(output=result.output[1:])),
-        ("of c_n", call, reserve, upstream._replace(c_n=result.c_n[:, 1:])),
+        ("weight_ih", call._replace(weights=call.weights[::-1]), reserve, grad_outputs),
+        ("h0 has the wrong dtype", call._replace(h0=call.h0.double()), reserve, grad_outputs),
+        ("clock", call._replace(clock=-1), reserve, grad_outputs),
+        ("the reserve must have size", call, reserve[:100], grad_outputs),
+        ("the reserve has the wrong dtype", call, reserve.double(), grad_outputs),
+        ("aligned", call, torch.cat([reserve, reserve])[1:], grad_outputs),
+        ("of output", call, reserve, grad_outputs._replace(output=result.output[1:])),
+        ("of c_n", call, reserve, grad_outputs._replace(c_n=result.c_n[:, 1:])),
     ]:
         with pytest.raises(RuntimeError, match=message):
             cuda.backward(bad_call, bad_reserve, bad_upstream, EVERYTHING)

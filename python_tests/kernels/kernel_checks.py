@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from cwt_ext.backends.design import Call, Design
+from cwt_ext.backends.types import Call, LayerConfig
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
 PERIODS = [(1,), (1, 2, 1), (1, 2, 4, 8), (2, 3), (3, 1, 2, 5), (4,), (6, 1, 4, 1, 6), (1, 7, 300)]
@@ -33,20 +33,20 @@ def random_call(kind, seed):
     sizes = (max(units, 3), *(choose.randint(1, units) for _ in periods[1:]))
     cell = choose.choice(["lstm"] * 5 + ["tanh", "relu"])
     hold, bias = choose.random() < 0.5, choose.random() < 0.8
-    design = Design(cell, periods, sizes, hold, bias, choose.choice([1, 1, 2]))
+    config = LayerConfig(cell, periods, sizes, hold, bias, choose.choice([1, 1, 2]))
 
     hidden, rows = sum(sizes), sum(sizes) * (4 if cell == "lstm" else 1)
-    shapes = [(rows, inputs), (rows, hidden), *[(rows,)] * (2 * bias)] * design.directions
+    shapes = [(rows, inputs), (rows, hidden), *[(rows,)] * (2 * bias)] * config.directions
     weights = [(torch.rand(shape) * 2 - 1) / hidden**0.5 for shape in shapes]
     input, batch_sizes = torch.randn(steps, batch, inputs), None
     if choose.random() < 0.35:
         lengths = sorted((choose.randint(1, steps) for _ in range(batch)), reverse=True)
         input, batch_sizes, *_ = torch.nn.utils.rnn.pack_padded_sequence(input, lengths)
-    h0, c0 = torch.randn(2, design.directions, batch, hidden)
+    h0, c0 = torch.randn(2, config.directions, batch, hidden)
     if choose.random() < 0.5:
         h0 = c0 = None
     c0 = c0 if cell == "lstm" else None
-    return Call(design, input, batch_sizes, h0, c0, weights, choose.choice([0, 0, 5, 2**40 + 3]))
+    return Call(config, input, batch_sizes, h0, c0, weights, choose.choice([0, 0, 5, 2**40 + 3]))
 
 
 def with_leaves(call, dtype):
@@ -62,8 +62,8 @@ def values_and_gradients(run, call, dtype):
     call, leaves = with_leaves(call, dtype)
     results = [result for result in run(call) if result is not None]
     generator = torch.Generator().manual_seed(1)
-    upstream = [torch.randn(result.shape, generator=generator).to(dtype) for result in results]
-    return [*map(torch.detach, results), *torch.autograd.grad(results, leaves, upstream)]
+    grad_outputs = [torch.randn(result.shape, generator=generator).to(dtype) for result in results]
+    return [*map(torch.detach, results), *torch.autograd.grad(results, leaves, grad_outputs)]
 
 
 def assert_near(actual, expected, tolerance):

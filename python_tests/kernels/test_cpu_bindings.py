@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from cwt_ext import CWTLSTM, _cpu
-from cwt_ext.backends import cpu
+from cwt_ext.backends.native import cpu
 
 DESIGN = _cpu.Design("lstm", (1, 2), (3, 2), False)
 
 
 def forward_arguments():
     return {
-        "design": DESIGN,
+        "config": DESIGN,
         "input": torch.randn(4, 2, 3),
         "batch_sizes": None,
         "h0": torch.randn(1, 2, 5),
@@ -149,7 +149,7 @@ def run_python(code, **environment):
 
 
 def test_the_environment_lowers_the_instruction_set():
-    code = "from cwt_ext.backends import cpu; print(cpu.instruction_set())"
+    code = "from cwt_ext.backends.native import cpu; print(cpu.instruction_set())"
     assert run_python(code, CWT_CPU_ISA="baseline").stdout == "baseline\n"
     assert "avx512, avx2 or baseline" in run_python(code, CWT_CPU_ISA="mmx").stderr
 

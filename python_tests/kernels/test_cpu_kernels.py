@@ -12,8 +12,9 @@ from kernel_checks import (
 )
 
 from cwt_ext import CWTLSTM, _cpu
-from cwt_ext.backends import cpu, native, reference
-from cwt_ext.backends.design import Call, Design, Needs, Upstream
+from cwt_ext.backends import reference
+from cwt_ext.backends.native import autograd, cpu
+from cwt_ext.backends.types import Call, GradOutputs, LayerConfig, NeedsInputGrad
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def test_matches_the_reference(kind, seed):
         for instruction_set in _cpu.instruction_sets():
             _cpu.limit_instruction_set(instruction_set)
             for dtype, tolerance in TOLERANCE.items():
-                assert_near(values_and_gradients(native.run, call, dtype), expected, tolerance)
+                assert_near(values_and_gradients(autograd.run, call, dtype), expected, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -51,10 +52,12 @@ def test_inference_equals_training_and_backward_repeats_exactly(kind, seed):
 
     saved = reserve.clone()
     assert saved.isfinite().all()
-    upstream = Upstream(*(None if part is None else torch.randn_like(part) for part in result))
+    grad_outputs = GradOutputs(
+        *(None if part is None else torch.randn_like(part) for part in result)
+    )
 
     def backward(*needs):
-        return cpu.backward(call, reserve, upstream, Needs(*needs))
+        return cpu.backward(call, reserve, grad_outputs, NeedsInputGrad(*needs))
 
     first = backward(True, True, True)
     exactly = {"rtol": 0, "atol": 0}
@@ -71,7 +74,7 @@ def test_backward_may_use_other_threads_and_vectors_than_forward():
 
     def run_then_switch(call):
         torch.set_num_threads(4)
-        result = native.run(call)
+        result = autograd.run(call)
         torch.set_num_threads(1)
         _cpu.limit_instruction_set("baseline")
         return result
@@ -89,8 +92,8 @@ def test_both_directions_with_threads_to_spare(threads, batch, units, input_grad
         x = torch.randn(150, batch, 9).to(dtype).requires_grad_(input_gradient)
         output, state = layer(x)
         leaves = [leaf for leaf in (x, *layer.parameters()) if leaf.requires_grad]
-        upstream = torch.randn(output.shape).to(dtype)
-        return output, *state, *torch.autograd.grad(output, leaves, upstream)
+        grad_outputs = torch.randn(output.shape).to(dtype)
+        return output, *state, *torch.autograd.grad(output, leaves, grad_outputs)
 
     torch.set_num_threads(1)
     expected = results("reference", torch.float64)
@@ -103,7 +106,7 @@ def test_gradcheck(seed):
     call, leaves = with_leaves(random_call("small", seed), torch.float64)
 
     def run(*_):  # gradcheck perturbs the leaves in place
-        return tuple(result for result in native.run(call) if result is not None)
+        return tuple(result for result in autograd.run(call) if result is not None)
 
     assert torch.autograd.gradcheck(run, leaves, fast_mode=True)
 
@@ -115,6 +118,6 @@ def test_tanh_is_accurate_from_tiny_to_huge(instruction_set, dtype, tolerance):
     x = torch.cat([torch.logspace(-30, 30, 4001), torch.linspace(0, 12, 4001)]).to(dtype)
     x = torch.cat([x, -x, torch.tensor([torch.inf, -torch.inf, torch.nan], dtype=dtype)])
     weights = [torch.ones(1, 1, dtype=dtype), torch.zeros(1, 1, dtype=dtype)]
-    design = Design("tanh", (1,), (1,), True, False, 1)
-    output = native.run(Call(design, x.view(1, -1, 1), None, None, None, weights, 0)).output
+    config = LayerConfig("tanh", (1,), (1,), True, False, 1)
+    output = autograd.run(Call(config, x.view(1, -1, 1), None, None, None, weights, 0)).output
     torch.testing.assert_close(output.flatten(), x.tanh(), rtol=tolerance, atol=0, equal_nan=True)

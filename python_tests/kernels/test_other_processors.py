@@ -10,7 +10,8 @@ import torch
 from kernel_checks import KINDS, TOLERANCE, assert_near, random_call, values_and_gradients
 
 from cwt_ext import _cpu
-from cwt_ext.backends import native, reference
+from cwt_ext.backends import reference
+from cwt_ext.backends.native import autograd
 
 pytestmark = pytest.mark.portability
 
@@ -24,12 +25,13 @@ import sys
 sys.modules["numpy"] = None  # its BLAS may have been told to assume the real processor
 import torch
 from kernel_checks import *
-from cwt_ext.backends import cpu, native, reference
+from cwt_ext.backends import reference
+from cwt_ext.backends.native import autograd, cpu
 for kind in ("tiny", "small", "wide"):
     call = random_call(kind, 2)
     expected = values_and_gradients(reference.run, call, torch.float64)
     for dtype, tolerance in TOLERANCE.items():
-        assert_near(values_and_gradients(native.run, call, dtype), expected, tolerance)
+        assert_near(values_and_gradients(autograd.run, call, dtype), expected, tolerance)
 print(cpu.instruction_set())
 """
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", code]
@@ -86,10 +88,10 @@ def run_in(driver, *arguments):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wide and long"])
 def test_the_kernels_match_the_reference_on_aarch64(aarch64_driver, monkeypatch, kind, seed):
     call = random_call(kind, seed)
-    design = call.design.cell, call.design.periods, call.design.group_sizes, call.design.hold
+    config = call.config.cell, call.config.periods, call.config.group_sizes, call.config.hold
     for name in ("forward", "backward"):
-        run = partial(run_in, aarch64_driver, name, *design)
+        run = partial(run_in, aarch64_driver, name, *config)
         monkeypatch.setattr(_cpu, name, lambda _, *arguments, run=run: run(*arguments))
     expected = values_and_gradients(reference.run, call, torch.float64)
     for dtype, tolerance in TOLERANCE.items():
-        assert_near(values_and_gradients(native.run, call, dtype), expected, tolerance)
+        assert_near(values_and_gradients(autograd.run, call, dtype), expected, tolerance)

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.utils import checkpoint
 
 from cwt_ext import CWTLSTM
-from cwt_ext.backends import cpu
+from cwt_ext.backends.native import cpu
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cwt_ext import CWTLSTM, TemporalPatternAttention
-from cwt_ext.backends import cpu, ops
+from cwt_ext.backends.native import cpu
+from cwt_ext.ops import library
 
 
 @pytest.fixture(autouse=True)
@@ -211,7 +212,7 @@ def test_jit_trace_records_the_layer_and_not_its_result(build, randn):
 
 
 def test_eager_calls_do_not_go_through_the_operator(build, randn, monkeypatch):
-    monkeypatch.setattr(ops, "layer", None)
+    monkeypatch.setattr(library, "layer", None)
     assert tensors(build()(randn(5, 2, 3)))[0].shape == (5, 2, 7)
 
 

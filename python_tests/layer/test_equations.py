@@ -59,7 +59,7 @@ def test_each_gate_reads_exactly_the_units_that_are_no_faster(monkeypatch):
     for gate in range(4):
         monkeypatch.setattr(reference, "activate", lambda _, sums, c, gate=gate: (sums[gate], c))
         jacobian = torch.autograd.functional.jacobian(
-            lambda h: reference.step(layer.design, layer.all_weights[0], 4, x, h, h)[0], h
+            lambda h: reference.step(layer.layer_config, layer.all_weights[0], 4, x, h, h)[0], h
         )
         assert torch.equal(jacobian.squeeze() != 0, periods[None, :] >= periods[:, None])
 

@@ -38,10 +38,13 @@ def test_strides_do_not_matter(build, randn, variant):
         x = arrange(sources[0].permute(2, 1, 0)[:, ::2, ::2].expand(4, -1, -1))
         h = arrange(sources[1].permute(1, 2, 0).expand(-1, 4, -1))
         results = tensors(layer(x, (h, h) if isinstance(layer, CWTLSTM) else h))
-        upstream = [
+        grad_outputs = [
             arrange(t.new_tensor(range(len(t)))[:, None, None].expand_as(t)) for t in results
         ]
-        return [*results, *torch.autograd.grad(results, [*sources, *layer.parameters()], upstream)]
+        return [
+            *results,
+            *torch.autograd.grad(results, [*sources, *layer.parameters()], grad_outputs),
+        ]
 
     assert_same(evaluate(lambda t: t), evaluate(lambda t: t.contiguous()))
 

@@ -4,11 +4,10 @@ from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
-from cwt_ext.attention import TemporalPatternAttention
 from cwt_ext.errors import InputError
 from cwt_ext.forecast.models.network import LastState, closing_clock
 from cwt_ext.forecast.models.recurrent import Recurrent
-from cwt_ext.layers import CWTLSTM, ClockworkRNN
+from cwt_ext.nn import CWTLSTM, ClockworkRNN, TemporalPatternAttention
 
 
 class LastOutput(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cwt_ext.forecast.data.windows import Batch, WindowLayout
-from cwt_ext.layers import CWTLSTM
+from cwt_ext.nn import CWTLSTM
 
 _LIMIT = 6.0  # on inputs, in standard deviations
 _DECODER_WIDTH = 64

@@ -14,7 +14,7 @@ from cwt_ext.forecast.models.naive import Persistence
 from cwt_ext.forecast.models.network import Ensemble, LastState
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.loop import best_epoch, train
-from cwt_ext.layers import CWTLSTM
+from cwt_ext.nn import CWTLSTM
 
 _SAMPLED_WINDOWS = 4_096
 _SMALLEST_SCALE = 1e-6

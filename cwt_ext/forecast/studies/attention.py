@@ -6,11 +6,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cwt_ext.attention import TemporalPatternAttention
 from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models.recurrent import Recurrent
+from cwt_ext.nn import TemporalPatternAttention
 from cwt_ext.tables import as_table
 
 if TYPE_CHECKING:

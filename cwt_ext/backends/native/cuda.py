@@ -10,8 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cwt_ext.backends.design import Call, Design, Gradients, Needs, Result, Upstream
-from cwt_ext.backends.glue import arguments, batch_of, empty_gradients, weighted_firings
+from cwt_ext.backends.native.buffers import (
+    arguments,
+    empty_gradients,
+    empty_result,
+    weighted_firings,
+)
+from cwt_ext.backends.types import Call, Gradients, GradOutputs, LayerConfig, NeedsInputGrad, Result
 
 #: Products of at least this many multiply-adds go to cuBLAS. Smaller ones would take the GPU less
 #: time than the call takes the host, and share a launch of our own.
@@ -48,34 +53,31 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def fits_on_chip(design: Design, dtype: torch.dtype, device: torch.device) -> bool:
+def fits_on_chip(config: LayerConfig, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the recurrent weights stay in registers and shared memory through the time loop."""
-    return _fits_on_chip(design, dtype is torch.float64, _index(device))
+    return _fits_on_chip(config, dtype is torch.float64, _index(device))
 
 
 def forward(call: Call, save: bool) -> tuple[Result, Tensor | None]:
-    design, input = call.design, call.input
-    hidden, directions = design.hidden_size, design.directions
-    output = input.new_empty(*input.shape[:-1], directions * hidden)
-    h_n = input.new_empty(directions, batch_of(call), hidden)
-    c_n = torch.empty_like(h_n) if design.cell == "lstm" else None
-    reserve = empty_reserve(call)
-    _run(_module().forward, call, reserve, output, h_n, c_n, reserve)
-    return Result(output, h_n, c_n), reserve if save else None
+    result, reserve = empty_result(call, call.batch), empty_reserve(call)
+    _run(_module().forward, call, reserve, *result, reserve)
+    return result, reserve if save else None
 
 
-def backward(call: Call, reserve: Tensor, upstream: Upstream, needs: Needs) -> Gradients:
-    gradients = empty_gradients(call, needs)
-    _run(_module().backward, call, reserve, reserve, *upstream, *gradients)
+def backward(
+    call: Call, reserve: Tensor, grad_outputs: GradOutputs, needs_input_grad: NeedsInputGrad
+) -> Gradients:
+    gradients = empty_gradients(call, needs_input_grad)
+    _run(_module().backward, call, reserve, reserve, *grad_outputs, *gradients)
     return gradients
 
 
 def empty_reserve(call: Call) -> Tensor:
     """Make room, at any clock, for the gates and state of each firing and of the start."""
-    design, input = call.design, call.input
-    size = weighted_firings(call, zip(design.periods, design.group_sizes, strict=True))
-    size += batch_of(call) * design.hidden_size
-    size *= design.directions * (6 if design.cell == "lstm" else 2)
+    config, input = call.config, call.input
+    size = weighted_firings(call, zip(config.periods, config.group_sizes, strict=True))
+    size += call.batch * config.hidden_size
+    size *= config.directions * (6 if config.cell == "lstm" else 2)
     dtype = torch.float64 if input.dtype is torch.float64 else torch.float32
     return input.new_empty(size, dtype=dtype)
 
@@ -105,7 +107,7 @@ def _run(function: Any, call: Call, reserve: Tensor, *tensors: Any) -> None:
     index = call.input.get_device()
     with torch.cuda.device(index):
         context = _Workspace(reserve), MIN_CUBLAS_PRODUCT, _current_stream(index)
-        function(_native(call.design), *arguments(call), *tensors, *context)
+        function(_native(call.config), *arguments(call), *tensors, *context)
 
 
 def _current_stream(index: int) -> int:
@@ -123,10 +125,10 @@ def _module() -> Any:
 
 
 @lru_cache(maxsize=256)
-def _native(design: Design) -> Any:
-    return _module().Design(design.cell, design.periods, design.group_sizes, design.hold)
+def _native(config: LayerConfig) -> Any:
+    return _module().Design(config.cell, config.periods, config.group_sizes, config.hold)
 
 
 @lru_cache(maxsize=256)
-def _fits_on_chip(design: Design, float64: bool, index: int) -> bool:
-    return _module().fits_on_chip(_native(design), float64, index)
+def _fits_on_chip(config: LayerConfig, float64: bool, index: int) -> bool:
+    return _module().fits_on_chip(_native(config), float64, index)

@@ -2,13 +2,13 @@
 length and the clock as values of the graph."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from onnxscript import ir, opset18
 
-from cwt_ext.backends.design import Design
-from cwt_ext.backends.ops import design_of
+from cwt_ext.backends.types import LayerConfig
+from cwt_ext.ops.library import config_of
 
 Value = Any  # a value of the graph being built
 op: Any = opset18
@@ -43,16 +43,16 @@ def layer(
 ) -> tuple[Value, Value, Value, Value]:
     if batch_sizes is not None:
         raise NotImplementedError("a PackedSequence cannot be exported to ONNX; pad the rows")
-    design = design_of(cell, periods, group_sizes, hold, bias, weights)
+    config = config_of(cell, periods, group_sizes, hold, bias, weights)
     batch = op.Shape(input, start=1, end=2)
-    zeros = _zeros(op.Concat(_ints([1]), batch, _ints([design.hidden_size]), axis=0), input)
-    count = len(weights) // design.directions
+    zeros = _zeros(op.Concat(_ints([1]), batch, _ints([config.hidden_size]), axis=0), input)
+    count = len(weights) // config.directions
     clock = op.Cast(clock, to=ir.DataType.INT64)
     results = []
-    for direction in range(design.directions):
+    for direction in range(config.directions):
         h, c = (zeros if state is None else _pick(state, [direction], 0) for state in (h0, c0))
         own = weights[direction * count : (direction + 1) * count]
-        results.append(_cascade(design, own, input, h, c, clock, reverse=direction == 1))
+        results.append(_cascade(config, own, input, h, c, clock, reverse=direction == 1))
     outputs, h_n, c_n = zip(*results, strict=True)
     no_reserve = _zeros(_ints([0]), input)
     final_c = op.Concat(*c_n, axis=0) if cell == "lstm" else _zeros(_ints([0]), input)
@@ -60,7 +60,7 @@ def layer(
 
 
 def _cascade(
-    design: Design,
+    config: LayerConfig,
     weights: Sequence[Value],
     x: Value,
     h0: Value,
@@ -73,19 +73,19 @@ def _cascade(
     lead = op.Add(clock, length) if reverse else op.Sub(_int(-1), clock)
     slower: list[_Firings] = []
     c_n = []
-    for period, units in _units_by_period(design).items():
+    for period, units in _units_by_period(config).items():
         first = op.Mod(lead, _int(period))
-        # Runtimes dislike empty sequences, so a tier that never fires runs one ignored step.
+        # Runtimes dislike empty sequences, so a band that never fires runs one ignored step.
         start = op.Min(first, op.Sub(length, _int(1)))
         active = op.Range(start, length, _int(period))
         own_x = x if period == 1 else op.Gather(x, active)
-        inputs = op.Concat(own_x, *(_seen_at(s, active, design.hold) for s in slower), axis=2)
-        parameters = _parameters(design, weights, units, [u for s in slower for u in s.units])
+        inputs = op.Concat(own_x, *(_seen_at(s, active, config.hold) for s in slower), axis=2)
+        parameters = _parameters(config, weights, units, [u for s in slower for u in s.units])
         h, c = _pick(h0, units, 2), _pick(c0, units, 2)
         zeros = _zeros(op.Shape(h), h)
 
-        if design.hold or period == 1:
-            fired, last_c = _recur(design, parameters, inputs, h, c)
+        if config.hold or period == 1:
+            fired, last_c = _recur(config, parameters, inputs, h, c)
             c_n.append(op.Where(op.Less(first, length), last_c, c))
         else:
             # No firing follows another, so together they are one step of a large batch.
@@ -93,52 +93,56 @@ def _cascade(
             before = [op.Gather(op.Concat(s, zeros, axis=0), after_first_step) for s in (h, c)]
             flat = [op.Unsqueeze(op.Flatten(v, axis=2), _ints([0])) for v in (inputs, *before)]
             fired, cs = (
-                op.Reshape(v, op.Shape(before[0])) for v in _recur(design, parameters, *flat)
+                op.Reshape(v, op.Shape(before[0])) for v in _recur(config, parameters, *flat)
             )
             c_n.append(op.Where(_just_fired(period, first, length), _pick(cs, [-1], 0), zeros))
         slower.append(_Firings(period, first, units, op.Concat(h, fired, zeros, axis=0)))
 
     after_each = op.Range(_int(1), op.Add(length, _int(1)), _int(1))
-    output = _in_unit_order([_seen_at(s, after_each, design.hold) for s in slower], slower)
+    output = _in_unit_order([_seen_at(s, after_each, config.hold) for s in slower], slower)
     h_n = _pick(output, [-1], 0)
     return _flip(output) if reverse else output, h_n, _in_unit_order(c_n, slower)
 
 
-def _units_by_period(design: Design) -> dict[int, list[int]]:
-    """The units of each tier, slowest first."""
-    tiers: dict[int, list[int]] = {period: [] for period in sorted(design.periods, reverse=True)}
-    edges = pairwise(accumulate(design.group_sizes, initial=0))
-    for period, (start, stop) in zip(design.periods, edges, strict=True):
-        tiers[period] += range(start, stop)
-    return tiers
+def _units_by_period(config: LayerConfig) -> dict[int, list[int]]:
+    """The units of each band, slowest first."""
+    edges = [0, *accumulate(config.group_sizes)]
+    return {
+        period: [unit for group in band for unit in range(edges[group], edges[group + 1])]
+        for period, band in config.bands.items()
+    }
 
 
 def _parameters(
-    design: Design, weights: Sequence[Value], units: list[int], sources: list[int]
+    config: LayerConfig, weights: Sequence[Value], units: list[int], sources: list[int]
 ) -> tuple[Value, Value, Value, int]:
-    """One tier's W, R, B and size. W reads the input and then the slower `sources`."""
-    gates = _GATES if design.cell == "lstm" else (0,)
-    rows = [gate * design.hidden_size + unit for gate in gates for unit in units]
+    """One band's W, R, B and size. W reads the input and then the slower `sources`."""
+    gates = _GATES if config.cell == "lstm" else (0,)
+    rows = [gate * config.hidden_size + unit for gate in gates for unit in units]
     w_ih, w_hh, *biases = (op.Unsqueeze(_pick(w, rows, 0), _ints([0])) for w in weights)
     w = op.Concat(w_ih, _pick(w_hh, sources, 2), axis=2) if sources else w_ih
     return w, _pick(w_hh, units, 2), op.Concat(*biases, axis=1) if biases else None, len(units)
 
 
 def _recur(
-    design: Design, parameters: tuple[Value, Value, Value, int], inputs: Value, h: Value, c: Value
+    config: LayerConfig,
+    parameters: tuple[Value, Value, Value, int],
+    inputs: Value,
+    h: Value,
+    c: Value,
 ) -> tuple[Value, Value]:
     """Return every `h`, and the last `c` (or, for a cell without one, the last `h`)."""
     w, r, b, size = parameters
-    if design.cell == "lstm":
+    if config.cell == "lstm":
         fired, _, last = op.LSTM(inputs, w, r, b, None, h, c, hidden_size=size)
     else:
-        activations = [design.cell.capitalize()]
+        activations = [config.cell.capitalize()]
         fired, last = op.RNN(inputs, w, r, b, None, h, hidden_size=size, activations=activations)
     return op.Squeeze(fired, _ints([1])), last
 
 
 def _seen_at(source: _Firings, steps: Value, hold: bool) -> Value:
-    """The tier's `h` as each of `steps` finds it, that is, after the step before."""
+    """The band's `h` as each of `steps` finds it, that is, after the step before."""
     period, first = source.period, source.first
     firings = op.Div(op.Sub(op.Add(steps, _int(period - 1)), first), _int(period))
     if not hold and period > 1:
@@ -152,11 +156,11 @@ def _just_fired(period: int, first: Value, steps: Value) -> Value:
     return op.Equal(op.Mod(previous, _int(period)), first)
 
 
-def _in_unit_order(values: Sequence[Value], tiers: Sequence[_Firings]) -> Value:
-    """Join the tiers' values, cut into runs of adjacent units so that each is one copy."""
+def _in_unit_order(values: Sequence[Value], bands: Sequence[_Firings]) -> Value:
+    """Join the bands' values, cut into runs of adjacent units so that each is one copy."""
     runs = []
-    for value, tier in zip(values, tiers, strict=True):
-        units = tier.units
+    for value, band in zip(values, bands, strict=True):
+        units = band.units
         starts = [i for i, unit in enumerate(units) if i == 0 or units[i - 1] != unit - 1]
         for start, stop in zip(starts, [*starts[1:], len(units)], strict=True):
             runs.append((units[start], op.Slice(value, _ints([start]), _ints([stop]), _ints([2]))))

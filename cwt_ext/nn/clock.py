@@ -1,17 +1,15 @@
-"""The clock: how many steps a sequence has consumed, and how it travels with the state."""
+"""The clock: how many steps a sequence has consumed, and the checks that it is not lost."""
 
 import operator
-import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, cast
+from weakref import ref
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils import _pytree as pytree
 
-from cwt_ext.backends.ops import clock_tensor
+from cwt_ext._torch_compat import assert_async, is_symbolic
+from cwt_ext.ops.library import clock_tensor
+from cwt_ext.ops.transforms import read_plain
 
 Clock = int | Tensor
 
@@ -19,56 +17,6 @@ Clock = int | Tensor
 MAX_TIME = 2**61
 
 _HINT = "Pass clock=<steps consumed so far> to continue a sequence, or clock=0 to start a new one."
-
-
-# FSDP rebuilds a tuple from its items alone, but a dataclass from its fields, clock included.
-@dataclass(init=False, repr=False, eq=False)
-class State(tuple[Tensor, Tensor]):
-    """The pair `(h, c)` with the `clock` that continues it.
-
-    The clock is an `int`, or a 0-d CPU tensor once the state has passed through traced code or a
-    pytree function. It is None where there is no single one: after rows of unequal length.
-    """
-
-    pair: tuple[Tensor, ...] = property(tuple)  # type: ignore[assignment]
-    clock: Clock | None = None
-
-    def __new__(cls, pair: Iterable[Tensor], clock: Clock | None = None) -> "State":
-        state = tuple.__new__(cls, pair)
-        state.clock = clock
-        return state
-
-    def detach(self) -> "State":
-        """Cut the state from its history and keep the clock, for truncated backpropagation."""
-        return State((self[0].detach(), self[1].detach()), self.clock)
-
-    def __repr__(self) -> str:
-        return f"State({tuple(self)!r}, clock={self.clock!r})"
-
-
-def _flatten(state: State) -> tuple[list[Tensor], None]:
-    # Export would freeze an int leaf, and vmap refuses one.
-    return [*state] if state.clock is None else [*state, clock_tensor(state.clock)], None
-
-
-def _flatten_with_keys(state: State) -> tuple[list[tuple[Any, Tensor]], None]:
-    keys: list[Any] = [pytree.SequenceKey(0), pytree.SequenceKey(1), pytree.GetAttrKey("clock")]
-    return list(zip(keys, _flatten(state)[0], strict=False)), None
-
-
-def _unflatten(leaves: Iterable[Tensor], _: None) -> State:
-    h, c, *clock = leaves
-    return State((h, c), *clock)
-
-
-pytree.register_pytree_node(
-    State,
-    _flatten,
-    _unflatten,
-    serialized_type_name="cwt_ext.State",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
-torch.serialization.add_safe_globals([State])
 
 
 def checked_clock(clock: Any, keep_tensor: bool) -> Any:
@@ -91,10 +39,7 @@ def checked_clock(clock: Any, keep_tensor: bool) -> Any:
 
 
 def _shared_value(clock: Tensor) -> int:
-    if not torch._C._are_functorch_transforms_active():
-        return int(clock)
-    with torch._C._DisableFuncTorch():
-        values = set(torch.func.debug_unwrap(clock).flatten().tolist())
+    values = set(read_plain(lambda plain: plain.flatten().tolist(), clock))
     if len(values) != 1:
         raise ValueError(f"a batch shares one clock, under vmap too, got {sorted(values)}")
     return values.pop()
@@ -109,7 +54,7 @@ def missing_clock() -> ValueError:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether the code is being recorded, so that neither values nor storage mean anything."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or isinstance(tensor, FakeTensor)
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_symbolic(tensor)
 
 
 def mark_mid_cycle(h: Tensor, layer: object) -> None:
@@ -117,7 +62,7 @@ def mark_mid_cycle(h: Tensor, layer: object) -> None:
 
     The note goes on the storage, which views and detached tensors share, and dies with it.
     """
-    h.untyped_storage()._mid_cycle_of = weakref.ref(layer)  # type: ignore[attr-defined]
+    read_plain(lambda plain: setattr(plain.untyped_storage(), "_mid_cycle_of", ref(layer)), h)
 
 
 def refuse_continuation(
@@ -130,11 +75,10 @@ def refuse_continuation(
     if h.is_meta:
         return
 
-    values = [torch.func.debug_unwrap(part) for part in (h, c) if part is not None]
-    owner = getattr(values[0].untyped_storage(), "_mid_cycle_of", None)
+    owner = read_plain(lambda plain: getattr(plain.untyped_storage(), "_mid_cycle_of", None), h)
     if owner is not None and owner() is layer:
         evidence = "is this layer's own output from the middle of a cycle"
-    elif steps < longest and any(part.any() for part in values):
+    elif steps < longest and any(read_plain(_any, part) for part in (h, c) if part is not None):
         evidence = "is not zero and the input is shorter than the longest period"
     else:
         return
@@ -145,11 +89,15 @@ def refuse_continuation(
     )
 
 
+def _any(values: Tensor) -> bool:
+    return bool(values.any())
+
+
 def _refuse_traced_continuation(h: Tensor, c: Tensor | None, steps: Any, longest: int) -> None:
     if isinstance(steps, torch.SymInt) and steps.node.has_hint():
         # Comparing a free length would bound it, so the exported program checks each call itself.
         zero = ~h.any() if c is None else ~(h.any() | c.any())
-        torch._assert_async(
+        assert_async(
             zero | (clock_tensor(cast(int, steps)) >= longest),
             f"The state has no clock, and the input is shorter than the longest period. {_HINT}",
         )

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from cwt_ext.arguments import check_flag, check_size
+from cwt_ext import _torch_compat
+from cwt_ext.nn.arguments import check_flag, check_size
 
 
 class TemporalPatternAttention(nn.Module):
@@ -72,7 +73,7 @@ class TemporalPatternAttention(nn.Module):
         by_row = states.transpose(0, 1) if states.dim() == 3 and not self.batch_first else states
         if by_row.dim() > 1 and isinstance(by_row.shape[-2], torch.SymInt):
             # Export may not know the length of a slice such as `output[-window:]`.
-            torch._check(by_row.shape[-2] == self.window)
+            _torch_compat.check_size(by_row.shape[-2] == self.window)
         if by_row.dim() > 3 or by_row.shape[-2:] != (self.window, self.hidden_size):
             raise RuntimeError(
                 f"Expected {self.window} states of {self.hidden_size} units with "

@@ -4,7 +4,7 @@ import numbers
 import warnings
 from collections.abc import Iterable
 
-from cwt_ext.clock import MAX_TIME
+from cwt_ext.nn.clock import MAX_TIME
 
 
 def check_size(name: str, value: object) -> None:

@@ -6,37 +6,40 @@ from typing import Literal, NamedTuple
 import torch
 
 from cwt_ext.backends import native, reference, stock
-from cwt_ext.backends.design import Call, Design, Result
+from cwt_ext.backends.native import autograd
+from cwt_ext.backends.types import Call, LayerConfig, Result
 
 Backend = Literal["auto", "native", "stock", "reference"]
 
 RUNNERS: dict[str, Callable[[Call], Result]] = {
-    "native": native.run,
+    "native": autograd.run,
     "stock": stock.run,
     "reference": reference.run,
 }
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: Backend
     reason: str
 
 
 _CPU = torch.device("cpu")
-_NATIVE = Choice("native", "the compiled kernels can run on this device")
-_TOO_WIDE = Choice("stock", "the recurrent weights do not fit on chip")
+_NATIVE = BackendChoice("native", "the compiled kernels can run on this device")
+_TOO_WIDE = BackendChoice("stock", "the recurrent weights do not fit on chip")
 
 
 def auto_backend(
-    device: torch.device | str, design: Design | None = None, dtype: torch.dtype = torch.float32
-) -> Choice:
+    device: torch.device | str,
+    config: LayerConfig | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> BackendChoice:
     """Say what `backend="auto"` picks on `device`, and why. On a GPU the layer's size matters."""
     device = torch.device(device) if isinstance(device, str) else device
     kernels = native.kernels_for(device)
     if isinstance(kernels, str):
-        return Choice("stock", kernels)
+        return BackendChoice("stock", kernels)
     fits = getattr(kernels, "fits_on_chip", None)
-    if design is not None and fits is not None and not fits(design, dtype, device):
+    if config is not None and fits is not None and not fits(config, dtype, device):
         return _TOO_WIDE
     return _NATIVE
 
@@ -48,4 +51,4 @@ def resolve(backend: str, call: Call) -> str:
     input = call.input
     if input.is_cpu:  # where size does not matter, and each microsecond does
         return "stock" if isinstance(native.kernels_for(_CPU), str) else "native"
-    return auto_backend(input.device, call.design, input.dtype).backend
+    return auto_backend(input.device, call.config, input.dtype).backend

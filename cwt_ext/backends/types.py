@@ -8,7 +8,7 @@ from torch import Tensor
 Cell = Literal["lstm", "tanh", "relu"]
 
 
-class Design(NamedTuple):
+class LayerConfig(NamedTuple):
     """The part of a layer that never changes between calls."""
 
     cell: Cell
@@ -22,17 +22,29 @@ class Design(NamedTuple):
     def hidden_size(self) -> int:
         return sum(self.group_sizes)
 
+    @property
+    def bands(self) -> dict[int, list[int]]:
+        """The groups of each period, slowest first. A band's units fire together."""
+        return {
+            period: [group for group, own in enumerate(self.periods) if own == period]
+            for period in sorted(set(self.periods), reverse=True)
+        }
+
 
 class Call(NamedTuple):
     """The arguments of one layer. Tensors may have any strides."""
 
-    design: Design
+    config: LayerConfig
     input: Tensor  # (steps, batch, inputs), or packed rows (total, inputs)
     batch_sizes: Tensor | None  # packed rows only: (steps,) int64 on the CPU
     h0: Tensor | None  # (directions, batch, hidden); None is a zero state
     c0: Tensor | None  # given with h0 for the LSTM cell, otherwise None
     weights: Sequence[Tensor]  # per direction: weight_ih, weight_hh[, bias_ih, bias_hh]
     clock: int
+
+    @property
+    def batch(self) -> int:
+        return self.input.shape[1] if self.batch_sizes is None else int(self.batch_sizes[0])
 
 
 class Result(NamedTuple):
@@ -43,7 +55,7 @@ class Result(NamedTuple):
     c_n: Tensor | None  # None unless the cell is the LSTM
 
 
-class Upstream(NamedTuple):
+class GradOutputs(NamedTuple):
     """Gradients of a `Result`. None stands for zeros."""
 
     output: Tensor | None
@@ -51,7 +63,7 @@ class Upstream(NamedTuple):
     c_n: Tensor | None
 
 
-class Needs(NamedTuple):
+class NeedsInputGrad(NamedTuple):
     """Which gradients are wanted."""
 
     input: bool
@@ -74,7 +86,13 @@ class Kernels(Protocol):
     def forward(self, call: Call, save: bool) -> tuple[Result, Tensor | None]:
         """Return the result and, if `save`, the flat reserve that `backward` reads."""
 
-    def backward(self, call: Call, reserve: Tensor, upstream: Upstream, needs: Needs) -> Gradients:
+    def backward(
+        self,
+        call: Call,
+        reserve: Tensor,
+        grad_outputs: GradOutputs,
+        needs_input_grad: NeedsInputGrad,
+    ) -> Gradients:
         """Differentiate `forward`, leaving `reserve` as it is."""
 
     def empty_reserve(self, call: Call) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
-from torch.utils import _pytree as pytree
 
-from cwt_ext.base import ClockworkBase
-from cwt_ext.layers import CWTLSTM, ClockworkRNN
+from cwt_ext._torch_compat import pytree
+from cwt_ext.nn.base import ClockworkBase
+from cwt_ext.nn.clockwork import CWTLSTM, ClockworkRNN
 
 _OPSET = 18
 _BARE_FORWARDS = (CWTLSTM.forward, ClockworkRNN.forward)  # a subclass with its own is a model
@@ -27,7 +27,7 @@ def export_onnx(module: nn.Module, path: str | os.PathLike[str], example: Any = 
     first output `output`.
     """
     try:
-        from cwt_ext import onnx_cascade
+        from cwt_ext.onnx import lowering
     except ImportError as error:
         raise ImportError(
             'export_onnx needs onnx and onnxscript: pip install ".[onnx]" in a clone of cwt-ext'
@@ -38,7 +38,7 @@ def export_onnx(module: nn.Module, path: str | os.PathLike[str], example: Any = 
         "dynamo": True,
         "opset_version": _OPSET,
         "verbose": False,
-        "custom_translation_table": {torch.ops.cwt_ext.layer.default: onnx_cascade.layer},
+        "custom_translation_table": {torch.ops.cwt_ext.layer.default: lowering.layer},
     }
     try:
         if isinstance(module, ClockworkBase) and type(module).forward in _BARE_FORWARDS:

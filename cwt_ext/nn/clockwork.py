@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from cwt_ext import arguments
-from cwt_ext.backends import Backend
-from cwt_ext.base import ClockworkBase, Device, Dormancy
-from cwt_ext.clock import Clock, State, missing_clock
-from cwt_ext.inputs import state_pair
+from cwt_ext.backends.selection import Backend
+from cwt_ext.nn import arguments
+from cwt_ext.nn.base import ClockworkBase, Device, Dormancy
+from cwt_ext.nn.clock import Clock, missing_clock
+from cwt_ext.nn.inputs import state_pair
+from cwt_ext.nn.state import State
 
 
 class CWTLSTM(ClockworkBase):

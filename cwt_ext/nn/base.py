@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from cwt_ext import arguments, inputs
-from cwt_ext.backends import Backend, routes
-from cwt_ext.backends.design import Call, Cell, Design, Result
-from cwt_ext.backends.ops import clock_tensor
-from cwt_ext.clock import (
+from cwt_ext.backends.selection import Backend
+from cwt_ext.backends.types import Call, Cell, LayerConfig, Result
+from cwt_ext.nn import arguments, inputs
+from cwt_ext.nn.clock import (
     MAX_TIME,
     Clock,
     checked_clock,
@@ -21,6 +20,8 @@ from cwt_ext.clock import (
     mark_mid_cycle,
     refuse_continuation,
 )
+from cwt_ext.ops.library import clock_tensor
+from cwt_ext.ops.route import Route, route_for, run_layer
 
 Dormancy = Literal["reset", "hold"]
 Device = torch.device | str | int | None
@@ -69,7 +70,9 @@ class ClockworkBase(nn.Module):
         self.dropout = float(dropout)
         self.bidirectional = bidirectional
         self.backend = backend
-        self.design = Design(cell, periods, group_sizes, dormant == "hold", bias, directions)
+        self.layer_config = LayerConfig(
+            cell, periods, group_sizes, dormant == "hold", bias, directions
+        )
         self._cycle = math.lcm(*periods)
 
         rows = hidden_size * (4 if cell == "lstm" else 1)
@@ -91,17 +94,27 @@ class ClockworkBase(nn.Module):
         self._pick_weights = itemgetter(*self._flat_weights_names)
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "design" in state:  # as 0.1.0 pickled it
+            state["layer_config"] = state.pop("design")
+        super().__setstate__(state)
+
+    @property
+    def design(self) -> LayerConfig:
+        """What `auto_backend` takes to answer for this layer."""
+        return self.layer_config
+
     @property
     def periods(self) -> tuple[int, ...]:
-        return self.design.periods
+        return self.layer_config.periods
 
     @property
     def group_sizes(self) -> tuple[int, ...]:
-        return self.design.group_sizes
+        return self.layer_config.group_sizes
 
     @property
     def dormant(self) -> Dormancy:
-        return "hold" if self.design.hold else "reset"
+        return "hold" if self.layer_config.hold else "reset"
 
     @property
     def all_weights(self) -> list[list[Tensor]]:
@@ -126,7 +139,7 @@ class ClockworkBase(nn.Module):
             "bidirectional": False,
             "periods": None,
             "group_sizes": arguments.split_groups(self.hidden_size, self.periods, None)[1],
-            "dormant": "reset" if self.design.cell == "lstm" else "hold",
+            "dormant": "reset" if self.layer_config.cell == "lstm" else "hold",
             "backend": "auto",
         }
         changed = [name for name, value in defaults.items() if getattr(self, name, value) != value]
@@ -154,7 +167,7 @@ class ClockworkBase(nn.Module):
                 x = x.transpose(0, 1)
             steps, batch, width = x.shape
 
-        route = routes.route_for(x)
+        route = route_for(x)
         weights = self._weights(route)
         like, dtype, device = weights[0], x.dtype, x.device
         if width != self.input_size or steps == 0 or dtype != like.dtype or device != like.device:
@@ -175,9 +188,9 @@ class ClockworkBase(nn.Module):
 
         if isinstance(input, PackedSequence):
             h, c = _reorder(h, input.sorted_indices), _reorder(c, input.sorted_indices)
-        call = Call(self.design, x, batch_sizes, h, c, weights, clock)
+        call = Call(self.layer_config, x, batch_sizes, h, c, weights, clock)
         if self.num_layers == 1:
-            y, h, c = routes.run(call, self.backend, route)
+            y, h, c = run_layer(call, self.backend, route)
         else:
             y, h, c = self._run_stack(call, route)
 
@@ -200,27 +213,27 @@ class ClockworkBase(nn.Module):
             # An int would be a constant of the next call's graph.
             clock = None if clock is None else clock_tensor(clock)
         elif clock is None or (isinstance(clock, int) and clock % self._cycle):
-            mark_mid_cycle(torch.func.debug_unwrap(h), self)
+            mark_mid_cycle(h, self)
         return output, h, c, clock
 
-    def _run_stack(self, call: Call, route: routes.Route) -> Result:
-        design, x, batch_sizes, h0, c0, weights, clock = call
+    def _run_stack(self, call: Call, route: Route) -> Result:
+        config, x, batch_sizes, h0, c0, weights, clock = call
         count = len(weights) // self.num_layers
         h_n, c_n = [], []
         for layer in range(self.num_layers):
             if layer and self.dropout and self.training:
                 x = _dropout(x, self.dropout, route)
-            own = slice(layer * design.directions, (layer + 1) * design.directions)
+            own = slice(layer * config.directions, (layer + 1) * config.directions)
             h, c = None if h0 is None else h0[own], None if c0 is None else c0[own]
             own_weights = weights[layer * count : (layer + 1) * count]
-            call = Call(design, x, batch_sizes, h, c, own_weights, clock)
-            x, h, c = routes.run(call, self.backend, route)
+            call = Call(config, x, batch_sizes, h, c, own_weights, clock)
+            x, h, c = run_layer(call, self.backend, route)
             h_n.append(h)
             if c is not None:
                 c_n.append(c)
         return Result(x, torch.cat(h_n), torch.cat(c_n) if c_n else None)
 
-    def _weights(self, route: routes.Route) -> Sequence[Tensor]:
+    def _weights(self, route: Route) -> Sequence[Tensor]:
         if route == "eager":
             try:
                 return self._pick_weights(self._parameters)
@@ -229,7 +242,7 @@ class ClockworkBase(nn.Module):
         return [getattr(self, name) for name in self._flat_weights_names]
 
 
-def _dropout(x: Tensor, share: float, route: routes.Route) -> Tensor:
+def _dropout(x: Tensor, share: float, route: Route) -> Tensor:
     if route != "eager" or not x.is_cpu or share == 1:
         return nn.functional.dropout(x, share)
     # The same mask from the same draws, in half the time: torch's CPU dropout can take as long as

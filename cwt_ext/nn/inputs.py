@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from cwt_ext.backends import routes
+from cwt_ext.ops.precision import autocast_dtype
 
 
 def add_batch(
@@ -63,7 +63,7 @@ def packed_shape(packed: PackedSequence) -> tuple[int, int, int]:
 def _dtype_fits(tensor: Tensor, weight: Tensor) -> bool:
     if tensor.dtype == weight.dtype:
         return True
-    return tensor.is_floating_point() and routes.autocast_dtype(weight) is not None
+    return tensor.is_floating_point() and autocast_dtype(weight) is not None
 
 
 def _check_device(name: str, tensor: Tensor, weight: Tensor) -> None:

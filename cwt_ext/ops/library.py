@@ -4,25 +4,27 @@ A whole layer is one node on every backend, so a graph does not grow with the le
 clock is a tensor, so a graph serves every clock.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from cwt_ext._torch_compat import autograd_inside_operator, evaluated_while_tracing
 from cwt_ext.backends import native, recompute, reference
-from cwt_ext.backends.choice import RUNNERS, auto_backend, resolve
-from cwt_ext.backends.design import Call, Cell, Design, Result, Upstream
+from cwt_ext.backends.autocast import without_autocast
+from cwt_ext.backends.native import autograd
+from cwt_ext.backends.native.buffers import empty_result
+from cwt_ext.backends.selection import RUNNERS, auto_backend, resolve
+from cwt_ext.backends.types import Call, Cell, GradOutputs, LayerConfig, Result
 
 # The clock is read on the host, so replaying a CUDA graph would freeze it.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 
 def run(call: Call, backend: str) -> Result:
     """Record `call`, whose clock may be a tensor here."""
-    design, input, batch_sizes, h0, c0, weights, clock = call
+    config, input, batch_sizes, h0, c0, weights, clock = call
     # Without a reserve, backward repeats the forward pass. That suits exported programs, which
     # mostly infer, and packed rows, whose reserve has a size that no tracer can know.
     save = (
@@ -32,32 +34,26 @@ def run(call: Call, backend: str) -> Result:
         and not _is_exporting()
     )
     structure = (
-        design.cell,
-        list(design.periods),
-        list(design.group_sizes),
-        design.hold,
-        design.bias,
+        config.cell,
+        list(config.periods),
+        list(config.group_sizes),
+        config.hold,
+        config.bias,
     )
     key = 0
     if save and torch.compiler.is_dynamo_compiling():
         key = _reserve_key(backend, input.device, input.dtype, h0 is not None, *structure)
     tensors = input, h0, c0, list(weights), batch_sizes, clock_tensor(clock)
     output, h_n, c_n, _ = layer(*tensors, *structure, backend, save, key)
-    return Result(output, h_n, c_n if design.cell == "lstm" else None)
+    return Result(output, h_n, c_n if config.cell == "lstm" else None)
 
 
-def _evaluated_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_evaluated_while_tracing  # traced, torch 2.11's `is_exporting` is true under compile as well
+@evaluated_while_tracing  # traced, torch 2.11's `is_exporting` is true under compile as well
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-@_evaluated_while_tracing
+@evaluated_while_tracing
 def _reserve_key(
     backend: str, device: torch.device, dtype: torch.dtype, has_state: bool, *structure: Any
 ) -> int:
@@ -67,12 +63,12 @@ def _reserve_key(
     argument of the operator, this retires the cached code of a build with another reserve.
     """
     cell, periods, group_sizes, hold, bias = structure
-    design = Design(cell, tuple(periods), tuple(group_sizes), hold, bias, 1)
-    if (auto_backend(device, design, dtype).backend if backend == "auto" else backend) != "native":
+    config = LayerConfig(cell, tuple(periods), tuple(group_sizes), hold, bias, 1)
+    if (auto_backend(device, config, dtype).backend if backend == "auto" else backend) != "native":
         return 0
     sample = torch.empty(1009, 3, 1, dtype=dtype, device="meta")
-    state = sample.new_empty(1, 3, design.hidden_size) if has_state else None
-    call = Call(design, sample, None, state, state, [], 0)
+    state = sample.new_empty(1, 3, config.hidden_size) if has_state else None
+    call = Call(config, sample, None, state, state, [], 0)
     return len(native.require_kernels(device).empty_reserve(call))
 
 
@@ -100,10 +96,10 @@ def layer(
     reserve_key: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the output, h_n, c_n and the reserve. The last two are empty where there is none."""
-    design = design_of(cell, periods, group_sizes, hold, bias, weights)
-    call = Call(design, input, batch_sizes, h0, c0, weights, _read(clock))
+    config = config_of(cell, periods, group_sizes, hold, bias, weights)
+    call = Call(config, input, batch_sizes, h0, c0, weights, _read(clock))
     backend, reserve = resolve(backend, call), None
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), without_autocast(input.device):
         if backend == "native":
             result, reserve = native.require_kernels(input.device).forward(call, save)
         else:
@@ -128,8 +124,8 @@ def _layer_shapes(
     save: bool,
     reserve_key: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    design = design_of(cell, periods, group_sizes, hold, bias, weights)
-    call = Call(design, input, batch_sizes, h0, c0, weights, 0)
+    config = config_of(cell, periods, group_sizes, hold, bias, weights)
+    call = Call(config, input, batch_sizes, h0, c0, weights, 0)
     batch: int | torch.SymInt
     if batch_sizes is None:
         batch = input.shape[1]
@@ -139,9 +135,7 @@ def _layer_shapes(
         batch = int(batch_sizes[0])
     else:
         batch = torch.library.get_ctx().new_dynamic_size()
-    output = input.new_empty(*input.shape[:-1], design.directions * design.hidden_size)
-    h_n = input.new_empty(design.directions, batch, design.hidden_size)
-    c_n = torch.empty_like(h_n) if cell == "lstm" else None
+    output, h_n, c_n = empty_result(call, batch)
     reserve = None
     if save and not input.is_meta and resolve(backend, call) == "native":
         reserve = native.require_kernels(input.device).empty_reserve(call)
@@ -169,24 +163,18 @@ def layer_backward(
     backend: str,
 ) -> list[Tensor]:
     """Return the `wanted` ones among the gradients of input, h0, c0 and weights."""
-    design = design_of(cell, periods, group_sizes, hold, bias, weights)
-    call = Call(design, input, batch_sizes, h0, c0, weights, _read(clock))
-    upstream = Upstream(grad_output, grad_h_n, grad_c_n)
+    config = config_of(cell, periods, group_sizes, hold, bias, weights)
+    call = Call(config, input, batch_sizes, h0, c0, weights, _read(clock))
+    grad_outputs = GradOutputs(grad_output, grad_h_n, grad_c_n)
     backend = resolve(backend, call)
     if backend == "native":
         kernels = native.require_kernels(input.device)
         reserve = cast(Tensor, kernels.forward(call, True)[1]) if reserve is None else reserve
-        grads = native.gradients(kernels, call, reserve, upstream, wanted)
+        grads = autograd.gradients(kernels, call, reserve, grad_outputs, wanted)
         return [cast(Tensor, grad) for grad, want in zip(grads, wanted, strict=True) if want]
 
-    # The dispatcher has switched autograd off for the body of an operator.
-    keys, allow = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        allow(keys.AutogradFunctionality, False),
-        allow(keys.ADInplaceOrView, False),
-        torch.no_grad(),
-    ):
-        grads = recompute.gradients(RUNNERS[backend], call, upstream, wanted)
+    with autograd_inside_operator(), torch.no_grad():
+        grads = recompute.gradients(RUNNERS[backend], call, grad_outputs, wanted)
     # Autograd may return views of one buffer, which an operator may not.
     return [g.clone(memory_format=torch.contiguous_format) for g in grads if g is not None]
 
@@ -217,15 +205,15 @@ def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
 def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple:
     reserve, batch_sizes, clock, input, h0, c0, *weights = ctx.saved_tensors
     cell, periods, group_sizes, hold, bias = ctx.structure
-    design = design_of(cell, periods, group_sizes, hold, bias, weights)
-    upstream = Upstream(grads[0], grads[1], grads[2] if design.cell == "lstm" else None)
+    config = config_of(cell, periods, group_sizes, hold, bias, weights)
+    grad_outputs = GradOutputs(grads[0], grads[1], grads[2] if config.cell == "lstm" else None)
     wanted = [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]]
     if torch.is_grad_enabled():
-        call = Call(design, input, batch_sizes, h0, c0, weights, _read(clock))
-        found = recompute.gradients(reference.run, call, upstream, wanted)
+        call = Call(config, input, batch_sizes, h0, c0, weights, _read(clock))
+        found = recompute.gradients(reference.run, call, grad_outputs, wanted)
     else:
         saved = (reserve, batch_sizes, clock, *ctx.structure, ctx.backend)
-        dense = iter(layer_backward(input, h0, c0, weights, wanted, *upstream, *saved))
+        dense = iter(layer_backward(input, h0, c0, weights, wanted, *grad_outputs, *saved))
         found = [next(dense) if want else None for want in wanted]
     return *found[:3], found[3:], *[None] * (len(ctx.needs_input_grad) - 4)
 
@@ -233,18 +221,18 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple:
 layer.register_autograd(_differentiate, setup_context=_remember)
 
 
-def design_of(
+def config_of(
     cell: str,
     periods: Sequence[int],
     group_sizes: Sequence[int],
     hold: bool,
     bias: bool,
     weights: Sequence[object],
-) -> Design:
-    """Rebuild a `Design` from an operator's arguments."""
+) -> LayerConfig:
+    """Rebuild a `LayerConfig` from an operator's arguments."""
     directions = len(weights) // (4 if bias else 2)
     periods, group_sizes = tuple(map(int, periods)), tuple(map(int, group_sizes))
-    return Design(cast(Cell, cell), periods, group_sizes, hold, bias, directions)
+    return LayerConfig(cast(Cell, cell), periods, group_sizes, hold, bias, directions)
 
 
 def _read(clock: Tensor) -> int:

@@ -1,0 +1,64 @@
+"""Every private name of torch's that the package uses, each with the reason why."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+# Nothing public says whether a `torch.func` transform or a dispatch mode is active.
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+
+# `torch.export` and `torch.func` flatten only the types that are registered here.
+from torch.utils import _pytree as pytree
+
+__all__ = ["pytree"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+#: The file through which torch's OpenMP runtime is found.
+TORCH_LIBRARY: str = torch._C.__file__
+
+dispatch_modes = _len_torch_dispatch_stack
+in_func_transform = _are_functorch_transforms_active
+
+# torch's export guide prescribes these two, and gives them no other name.
+check_size = torch._check
+assert_async = torch._assert_async
+
+
+def in_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether a tracer made `tensor`, or `functionalize` did. No public test exists for either."""
+    return isinstance(tensor, FakeTensor) or torch._is_functional_tensor(tensor)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether `tensor` is autograd's zeros without storage, which have no public mark."""
+    return tensor._is_zerotensor()
+
+
+def is_batched_gradient(tensor: Tensor) -> bool:
+    """Whether `tensor` comes from `is_grads_batched=True`, whose vmap is not `torch.func`'s."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def evaluated_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo and so take seconds."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """The dispatcher turns autograd off in an operator's body, and `enable_grad` does not help."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
+        yield

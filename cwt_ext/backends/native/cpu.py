@@ -1,0 +1,73 @@
+"""The CPU kernels: allocate what they write and call them. Satisfies `Kernels`.
+
+A streaming step spends longer here than in C++, so `forward` makes as few calls as it can.
+"""
+
+import math
+import os
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from cwt_ext import _cpu
+from cwt_ext._torch_compat import TORCH_LIBRARY
+from cwt_ext.backends.native.buffers import (
+    arguments,
+    empty_gradients,
+    empty_result,
+    weighted_firings,
+)
+from cwt_ext.backends.types import Call, Gradients, GradOutputs, LayerConfig, NeedsInputGrad, Result
+
+instruction_set = _cpu.instruction_set
+
+if limit := os.environ.get("CWT_CPU_ISA"):
+    _cpu.limit_instruction_set(limit)
+
+#: False if torch was built without OpenMP; the kernels then run on one thread.
+threaded: bool = _cpu.borrow_threads_of(TORCH_LIBRARY)
+
+# From this many elements, malloc tends to return freed memory to the system.
+_RECYCLED_SIZE = 2**16
+
+
+def forward(call: Call, save: bool) -> tuple[Result, Tensor | None]:
+    result = empty_result(call, call.batch, _empty)
+    reserve = _empty(call.input, _reserve_size(call)) if save else None
+    _cpu.forward(_native(call.config), *arguments(call), *result, reserve, torch.get_num_threads())
+    return result, reserve
+
+
+def backward(
+    call: Call, reserve: Tensor, grad_outputs: GradOutputs, needs_input_grad: NeedsInputGrad
+) -> Gradients:
+    gradients = empty_gradients(call, needs_input_grad, lambda input: _empty(input, *input.shape))
+    tensors = reserve, *grad_outputs, *gradients
+    _cpu.backward(_native(call.config), *arguments(call), *tensors, torch.get_num_threads())
+    return gradients
+
+
+def empty_reserve(call: Call) -> Tensor:
+    return call.input.new_empty(_reserve_size(call))
+
+
+def _reserve_size(call: Call) -> int:
+    widths = _record_widths(call.config, call.h0 is not None)
+    return call.config.directions * weighted_firings(call, widths)
+
+
+def _empty(like: Tensor, *shape: int) -> Tensor:
+    if math.prod(shape) < _RECYCLED_SIZE:
+        return like.new_empty(*shape)
+    return torch.from_dlpack(_cpu.recycled_tensor(shape, like.dtype is torch.float64))
+
+
+@lru_cache(maxsize=256)
+def _native(config: LayerConfig) -> _cpu.Design:
+    return _cpu.Design(config.cell, config.periods, config.group_sizes, config.hold)
+
+
+@lru_cache(maxsize=256)
+def _record_widths(config: LayerConfig, has_state: bool) -> list[tuple[int, int]]:
+    return _cpu.record_widths(_native(config), has_state)

@@ -1,0 +1,9 @@
+"""The modules that users hold, and the state that they return."""
+
+import torch  # noqa: F401  (first, since loading it loads this package's modules)
+
+from cwt_ext.nn.attention import TemporalPatternAttention
+from cwt_ext.nn.clockwork import CWTLSTM, ClockworkRNN
+from cwt_ext.nn.state import State
+
+__all__ = ["CWTLSTM", "ClockworkRNN", "State", "TemporalPatternAttention"]
