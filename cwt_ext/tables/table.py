@@ -1,5 +1,6 @@
 """The way in: a file, or any data frame, to a table on a regular grid."""
 
+import hashlib
 import os
 from bisect import bisect
 from dataclasses import dataclass
@@ -49,10 +50,25 @@ class Table:
         """Each column as an array. On a short table, asking pandas each time is most of a job."""
         return {str(name): column.values for name, column in self.frame.items()}
 
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return () if self.series is None else (self.series,)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.frame, self.series)
+
     def is_unfinished(self, column: str, series: str | None, row: int) -> bool:
         """Whether the resampled `row` is the mean of just the first part of its period."""
         periods = self.settings["unfinished"].get(column)
         return bool(periods) and [series, str(self.frame.index[row])] in periods
+
+
+def digest(frame: pd.DataFrame, series: str | None = None) -> str:
+    """A hash of a frame's times, zone, names and values."""
+    rows = pd.util.hash_pandas_object(frame).to_numpy().tobytes()
+    zone = [str(frame.index.tz)] if getattr(frame.index, "tz", None) else []
+    return hashlib.sha256(rows + repr([*frame.columns, series, *zone]).encode()).hexdigest()
 
 
 def read_table(
@@ -76,8 +92,14 @@ def read_table(
     return _build(content, None, reading).frame
 
 
-def as_table(frame: pd.DataFrame | pd.Series, **options: Unpack[Options]) -> Table:
+def as_table(frame: Any, **options: Unpack[Options]) -> Table:
     """Bring any frame to the form that `read_table` gives, without changing it."""
+    if isinstance(frame, str | os.PathLike):
+        frame, options = read_table(frame, **options), {"like": options.get("like")}
+    if isinstance(frame, Table):
+        if not options:
+            return frame
+        frame = frame.frame
     if isinstance(frame, pd.Series):
         frame = frame.to_frame()
     if not isinstance(frame, pd.DataFrame):

@@ -119,7 +119,7 @@ def choose_schema(
     left_out = dict.fromkeys(drop, "it was dropped")
     columns = {}
     for name in frame.columns:
-        if name in drop or name == table.series:
+        if name in drop or name in table.keys:
             continue
         validated = frame[name].notna().to_numpy()[parts == VALIDATION].any()
         if name in targets:
@@ -187,7 +187,7 @@ def _check_roles(
 ) -> None:
     if not targets:
         raise InputError("name at least one target column")
-    role_of = {table.series: "the series column"}
+    role_of = dict.fromkeys(table.keys, "a series column")
     for role, names in {"a target": targets, "known ahead": known, "to be dropped": drop}.items():
         require_columns(table, names, role)
         for name in names:

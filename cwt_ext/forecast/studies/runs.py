@@ -20,7 +20,7 @@ from cwt_ext.forecast.models.classical import Classical
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.noise import block_errors
-from cwt_ext.tables import local_time
+from cwt_ext.tables import digest, local_time
 
 Run = dict[str, Any]
 """`scores` and more, or `error` alone if the model could not do the task."""
@@ -36,9 +36,7 @@ class Runner:
 
     def __init__(self, table: pd.DataFrame, roles: dict[str, Any], scorer: Scorer | None) -> None:
         self.table, self.roles, self.scorer = table, roles, scorer
-        cells = hashlib.sha256(pd.util.hash_pandas_object(table).to_numpy().tobytes()).hexdigest()
-        zone = getattr(table.index, "tz", None)
-        self._task = [__version__, cells, list(table.columns), zone, table.attrs, roles]
+        self._task = [__version__, digest(table), table.attrs, roles]
 
     def fingerprint(self, *details: Any) -> str:
         """It changes with the table, the task, the package's version and `details`."""

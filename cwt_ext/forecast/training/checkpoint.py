@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -81,10 +80,9 @@ class Checkpoint:
 
 def identify(table: Table, settings: Settings, **more: Any) -> Identity:
     """The device is no part of it, so a run may go on where it finds room."""
-    rows = pd.util.hash_pandas_object(table.frame).to_numpy()
     identity = {
         "version": __version__,
-        "data": _digest(rows.tobytes(), repr([*table.frame.columns, table.series]).encode()).hex(),
+        "data": table.digest,
         **more,
         **asdict(settings),
     }
