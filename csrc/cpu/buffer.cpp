@@ -42,14 +42,23 @@ Mapping remove_idle(int index) {
 }
 
 // Takes the newest that fits without much waste, since it is the likeliest to be in cache.
-Mapping reuse(int64_t bytes) {
+Mapping reuse(int64_t bytes, int64_t waste) {
   const std::unique_lock lock(idle_lock, std::try_to_lock);
   if (!lock) return {};
   for (int index = idle_count - 1; index >= 0; --index) {
-    if (idle[index].bytes >= bytes && idle[index].bytes <= bytes + bytes / 4)
-      return remove_idle(index);
+    if (idle[index].bytes >= bytes && idle[index].bytes <= bytes + waste) return remove_idle(index);
   }
   return {};
+}
+
+void unmap_oldest() {
+  const Mapping oldest = remove_idle(0);
+  munmap(oldest.data, oldest.bytes);
+}
+
+void unmap_idle() {
+  const std::unique_lock lock(idle_lock, std::try_to_lock);
+  while (lock && idle_count > 0) unmap_oldest();
 }
 
 void retire(Mapping mapping) {
@@ -58,16 +67,14 @@ void retire(Mapping mapping) {
     munmap(mapping.data, mapping.bytes);
     return;
   }
-  while (idle_count == kMostIdle || idle_bytes + mapping.bytes > kMostIdleBytes) {
-    const Mapping oldest = remove_idle(0);
-    munmap(oldest.data, oldest.bytes);
-  }
+  while (idle_count == kMostIdle || idle_bytes + mapping.bytes > kMostIdleBytes) unmap_oldest();
   idle[idle_count++] = mapping;
   idle_bytes += mapping.bytes;
 }
 
 // Huge pages fault 512 times less often, and keep a panel of weights from colliding in L2.
-Mapping map(int64_t bytes, int64_t alignment) {
+Mapping map(int64_t bytes) {
+  const int64_t alignment = bytes >= kHugePage ? kHugePage : kSmallestUnit;
   void* const data =
       mmap(nullptr, bytes + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return {};
@@ -83,11 +90,16 @@ Mapping map(int64_t bytes, int64_t alignment) {
 
 }  // namespace
 
-Buffer::Buffer(int64_t bytes) {
+Buffer::Buffer(int64_t bytes, Use use) {
   if (bytes == 0) return;
-  const int64_t unit = bytes >= kHugePage / 2 ? kHugePage : kSmallestUnit;
-  Mapping mapping = reuse(round_up(bytes, unit));
-  if (!mapping.data) mapping = map(round_up(bytes, unit), unit);
+  const bool kept = use == Use::kKept;
+  bytes = round_up(bytes, !kept && bytes >= kHugePage / 2 ? kHugePage : kSmallestUnit);
+  Mapping mapping = reuse(bytes, bytes / (kept ? 8 : 4));
+  if (!mapping.data) mapping = map(bytes);
+  if (!mapping.data) {
+    unmap_idle();
+    mapping = map(bytes);
+  }
   if (!mapping.data) throw std::bad_alloc();
   data_ = mapping.data;
   bytes_ = mapping.bytes;

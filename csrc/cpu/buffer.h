@@ -9,7 +9,11 @@ namespace cwt::cpu {
 // Aligned to a cache line, and not initialised.
 class Buffer {
  public:
-  explicit Buffer(int64_t bytes);
+  // Working memory takes whole huge pages. What the caller may keep takes little more than it
+  // needs.
+  enum class Use { kWorking, kKept };
+
+  explicit Buffer(int64_t bytes, Use use = Use::kWorking);
   Buffer(const Buffer&) = delete;
   ~Buffer();
 

@@ -19,7 +19,9 @@ struct RecycledTensor {
   int64_t shape[View::kMaxRank] = {}, strides[View::kMaxRank] = {};
   Buffer buffer;
 
-  explicit RecycledTensor(int64_t bytes) : buffer(bytes) { buffer.forbid(bytes, buffer.bytes()); }
+  explicit RecycledTensor(int64_t bytes) : buffer(bytes, Buffer::Use::kKept) {
+    buffer.forbid(bytes, buffer.bytes());
+  }
 };
 
 inline pybind11::capsule recycled_tensor(const std::vector<int64_t>& shape, bool float64) {
