@@ -7,7 +7,7 @@
 
 namespace cwt {
 
-enum class Cell { kLstm, kTanh, kRelu };
+enum class Cell { kLstm, kTanh, kRelu, kGru };
 
 // In the order of nn.LSTM's weight rows.
 template <class V>
@@ -54,6 +54,46 @@ struct Lstm {
     dc = kRemembers ? total * gates.f : V{};
     return {through_i * gates.g * (1 - gates.i), kRemembers ? dc * c_prev * (1 - gates.f) : V{},
             through_i * (1 - gates.g * gates.g), through_o * squashed * (1 - gates.o)};
+  }
+};
+
+// In the order of nn.GRU's weight rows.
+template <class V>
+struct GruGates {
+  V r, z, n;
+};
+
+// The reset gate scales only what h adds to the candidate, so the sums of the input and of h stay
+// apart, each with its own bias.
+template <class Math>
+struct Gru {
+  template <class V>
+  static CWT_INLINE V gate(V from_input, V from_h) {
+    return Math::sigmoid(from_input + from_h);
+  }
+
+  template <class V>
+  static CWT_INLINE V candidate(V r, V from_input, V from_h) {
+    return Math::tanh(from_input + r * from_h);
+  }
+
+  template <class V>
+  static CWT_INLINE V output(V z, V n, V h_prev) {
+    return n + z * (h_prev - n);
+  }
+
+  // Returns the gradients of the input's sums. `n_from_h` is what h added to the candidate.
+  template <class V>
+  static CWT_INLINE GruGates<V> backward(const GruGates<V>& gates, V n_from_h, V h, V dh) {
+    const V through_z = dh * (1 - gates.z);
+    const V dn = through_z * (1 - gates.n * gates.n);
+    return {dn * n_from_h * gates.r * (1 - gates.r), through_z * (h - gates.n), dn};
+  }
+
+  // The gradients of h's sums, from those of the input's.
+  template <class V>
+  static CWT_INLINE GruGates<V> backward_to_h(const GruGates<V>& d_sums, V r) {
+    return {d_sums.r, d_sums.z, d_sums.n * r};
   }
 };
 

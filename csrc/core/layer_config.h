@@ -43,14 +43,18 @@ struct LayerConfig {
     for (size_t group = 0; group < periods.size(); ++group) {
       add_group(periods[group], group_sizes[group]);
     }
+    require(cell != Cell::kGru || bands.back().period == 1, "the GRU cell takes only periods of 1");
   }
 
-  int64_t gates() const { return cell == Cell::kLstm ? 4 : 1; }
+  int64_t gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
 
  private:
   static Cell parse_cell(const std::string& name) {
-    require(name == "lstm" || name == "tanh" || name == "relu", "unknown cell '", name, "'");
-    return name == "lstm" ? Cell::kLstm : name == "tanh" ? Cell::kTanh : Cell::kRelu;
+    if (name == "lstm") return Cell::kLstm;
+    if (name == "gru") return Cell::kGru;
+    if (name == "tanh") return Cell::kTanh;
+    if (name == "relu") return Cell::kRelu;
+    refuse("unknown cell '", name, "'");
   }
 
   void add_group(int64_t period, int64_t size) {

@@ -9,17 +9,18 @@ constexpr int64_t kLstmGateOf[] = {0, 2, 3, 1};  // by Field
 
 int64_t line_elements(Dtype dtype) { return kCacheLine / (dtype == Dtype::kFloat64 ? 8 : 4); }
 
-void list_weight_rows(BandPlan& plan, int64_t hidden_size, int64_t lanes) {
+void list_weight_rows(BandPlan& plan, const LayerConfig& config, int64_t lanes) {
   plan.weight_rows.resize(round_up(plan.columns, lanes));
   int64_t* row = plan.weight_rows.data();
   for (const Slice& slice : plan.slices) {
     for (int64_t gate = 0; gate < plan.gates; ++gate) {
+      const int64_t first =
+          (config.cell == Cell::kLstm ? kLstmGateOf[gate] : gate) * config.hidden_size;
       for (const Segment& segment : plan.band.segments) {
         const int64_t begin = std::max(segment.offset, slice.units.begin);
         const int64_t count = std::min(segment.offset + segment.size, slice.units.end) - begin;
         if (count <= 0) continue;
-        std::iota(row, row + count,
-                  kLstmGateOf[gate] * hidden_size + segment.unit + begin - segment.offset);
+        std::iota(row, row + count, first + segment.unit + begin - segment.offset);
         row += count;
       }
     }
@@ -73,14 +74,17 @@ int64_t Plan::row_stride(int64_t width) const {
 
 void Plan::add_band(const Band& band, int64_t reserve_start) {
   const int64_t gates = live_gates(problem.config, band, problem.h0.given);
-  const int64_t stride = row_stride(band.size), slot_size = partition.block_rows * stride;
+  const bool gru = problem.config.cell == Cell::kGru;
+  const int64_t own_sums = gru ? row_stride(gates * band.size) : 0;
+  const int64_t stride = row_stride(band.size + gru), slot_size = partition.block_rows * stride;
   const int64_t most_firings = ceil_div(partition.chunk_steps, band.period);
   BandPlan& plan = bands.emplace_back(BandPlan{
       .band = band,
       .gates = gates,
       .columns = gates * band.size,
       .stride = stride,
-      .gate_stride = row_stride(gates * band.size),
+      .gate_stride = row_stride(own_sums + gates * band.size),
+      .own_sums = own_sums,
       .h = allocate((most_firings + 1) * slot_size),
       .c = allocate(slot_size),
       .most_firings = most_firings,
@@ -91,7 +95,7 @@ void Plan::add_band(const Band& band, int64_t reserve_start) {
     const Range units = share(band.size, partition.members, member, lanes);
     plan.slices.push_back({units, {gates * units.begin, gates * units.end}});
   }
-  list_weight_rows(plan, problem.config.hidden_size, lanes);
+  list_weight_rows(plan, problem.config, lanes);
 }
 
 void Plan::add_terms(int64_t reader) {
@@ -103,7 +107,7 @@ void Plan::add_terms(int64_t reader) {
   const auto add = [&](int64_t source) {
     const bool input = source == kInput;
     const int64_t width = input ? problem.input_size : bands[source].band.size;
-    const int64_t depth = width + (input && problem.bias);
+    const int64_t depth = width + (problem.bias && (input || plan.own_sums > 0));
     plan.terms.push_back({source, width, depth,
                           input ? input_segments() : bands[source].band.segments, to_gates_size,
                           to_source_size});

@@ -3,6 +3,7 @@
 // Each team has an arena, which holds a chunk as rows of values:
 //   a row of zeros | the inputs, with a 1 for the bias | each band's h and c | gate sums
 // A band's h has a slot of rows for its state on entering the chunk, then one for each firing.
+// A GRU's h ends with a 1 too, for a bias of its own.
 // Backward has a second arena, with each value's gradient at the same offset.
 #pragma once
 
@@ -38,8 +39,9 @@ struct BandPlan {
   const Band& band;
   int64_t gates, columns;
   int64_t stride, gate_stride;  // between rows of h or c, and of gate sums
-  int64_t h, c;                 // offsets in the arena
-  int64_t most_firings;         // in a chunk
+  int64_t own_sums;  // where in a row of gate sums the band's own term goes; 0 adds it to the rest
+  int64_t h, c;      // offsets in the arena
+  int64_t most_firings;  // in a chunk
   bool shares_steps;
   Records records;
   std::vector<Slice> slices = {};

@@ -1,7 +1,8 @@
 // What forward saves for backward: one record for each firing of each row of each band.
-// A record holds the activated value (tanh of c, or nn.RNN's h). An LSTM's goes on with i, g and o,
-// then f and the previous c if the band has a forget gate. It is all that backward needs, so the
-// caller may edit the output. The layout is the same for any threads and vectors.
+// A record holds the activated value (tanh of c, or the other cells' h). An LSTM's goes on with i,
+// g and o, then f and the previous c if the band has a forget gate; a GRU's with r, z, n and what h
+// added to n. It is all that backward needs, so the caller may edit the output. The layout is the
+// same for any threads and vectors.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +16,16 @@ namespace cwt::cpu {
 // The order of a band's gate columns and of a record after its first field, with the optional ones
 // last.
 enum Field { kInputGate, kCandidate, kOutputGate, kForgetGate, kPreviousCell };
+enum GruField { kResetGate, kUpdateGate, kNewGate, kNewFromH };
 
 // Under reset, a slow band's forget gate can only ever act on a given initial state.
 inline int64_t live_gates(const LayerConfig& config, const Band& band, bool has_state) {
-  if (config.cell != Cell::kLstm) return 1;
+  if (config.cell != Cell::kLstm) return config.gates();
   return keeps_state(band.period, config.hold) || has_state ? 4 : 3;
 }
 
 inline int64_t record_width(const LayerConfig& config, const Band& band, bool has_state) {
+  if (config.cell == Cell::kGru) return 5 * band.size;
   const int64_t gates = live_gates(config, band, has_state);
   return (gates == 4 ? 6 : gates == 3 ? 4 : 1) * band.size;
 }

@@ -29,14 +29,16 @@ bool Wiring::take_phase(const Chunk& chunk) {
   bool changed = chunk.steps != steps_ || chunk.rows != rows_;
   steps_ = chunk.steps;
   rows_ = chunk.rows;
-  const bool reads_given_state = plan_.problem.h0 && chunk.rows > chunk.previous_rows;
+  // A GRU's own term has a bias, and so counts even when h is zero.
+  const bool reads_initial_state = (plan_.problem.h0 || plan_.problem.config.cell == Cell::kGru) &&
+                                   chunk.rows > chunk.previous_rows;
   for (size_t index = 0; index < bands.size(); ++index) {
     const int64_t period = plan_.bands[index].band.period;
     const int64_t wait = std::min(plan_.schedule.wait(period, chunk.first_step), steps_);
     const bool carried =
         chunk.previous_rows > 0 && (keeps_state(period, plan_.problem.config.hold) ||
                                     plan_.schedule.wait(period, chunk.first_step - 1) == 0);
-    const bool live = carried || reads_given_state;
+    const bool live = carried || reads_initial_state;
     changed = changed || wait != bands[index].wait || live != bands[index].live;
     bands[index].wait = wait;
     bands[index].live = live;
@@ -56,7 +58,7 @@ void Wiring::list_firings(int64_t index) {
       continue;
     }
     wiring.slots[step + 1] = plan_.slot(band, std::ssize(wiring.firings) + 1);
-    wiring.firings.push_back({step, sums, wiring.slots[step + 1], {}});
+    wiring.firings.push_back({step, sums, wiring.slots[step + 1], wiring.slots[step], {}});
     sums += rows_ * band.gate_stride;
     next += band.band.period;
   }
@@ -99,6 +101,7 @@ void Wiring::link_held(int64_t reader, const Term& term) {
 void Wiring::link_each_firing(int64_t reader, const Term& term) {
   const bool input = term.source == kInput;
   const int64_t source_stride = input ? plan_.input_stride : plan_.bands[term.source].stride;
+  const int64_t apart = term.source == reader ? plan_.bands[reader].own_sums : 0;
   int64_t* total = totals_.data();
   for (Firing& firing : bands[reader].firings) {
     const int64_t begin = count_;
@@ -106,7 +109,8 @@ void Wiring::link_each_firing(int64_t reader, const Term& term) {
         input ? plan_.inputs + firing.step * plan_.partition.block_rows * source_stride
               : bands[term.source].slots[firing.step];
     if (source != kSilent) {
-      link_rows(source, source_stride, *total, firing.sums, plan_.bands[reader].gate_stride);
+      link_rows(source, source_stride, apart ? kZeroRow : *total, firing.sums + apart,
+                plan_.bands[reader].gate_stride);
       *total = firing.sums;
     }
     if (term.source == reader) firing.own = {begin, count_};

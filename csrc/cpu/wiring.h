@@ -19,10 +19,11 @@ struct Links {
 };
 
 struct Firing {
-  int64_t step;  // within the chunk
-  int64_t sums;  // arena offset of the first row's gate sums
-  int64_t h;     // and of the slot that it writes
-  Range own;     // its links to the band's previous h; none if that is silent
+  int64_t step;    // within the chunk
+  int64_t sums;    // arena offset of the first row's gate sums,
+  int64_t h;       // of the slot that it writes
+  int64_t h_prev;  // and of the one before, or kSilent
+  Range own;       // its links to the band's previous h; none if that is silent
 };
 
 struct BandWiring {

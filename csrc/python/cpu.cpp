@@ -43,10 +43,21 @@ std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config
   return widths;
 }
 
+// Callers that shrink a batch until it fits, such as Lightning's, look for torch's type and words.
+void translate_out_of_memory(std::exception_ptr error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const std::bad_alloc&) {
+    py::set_error(PyExc_RuntimeError,
+                  "DefaultCPUAllocator: can't allocate memory for a recurrent layer");
+  }
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
-  py::class_<LayerConfig>(module, "Design", py::module_local())
+  py::register_local_exception_translator(translate_out_of_memory);
+  py::class_<LayerConfig>(module, "LayerConfig", py::module_local())
       .def(py::init<const std::string&, const std::vector<int64_t>&, const std::vector<int64_t>&,
                     bool>());
   module.def("forward", forward);

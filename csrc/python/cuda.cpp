@@ -47,6 +47,7 @@ class TorchLibrary : public Library {
 };
 
 bool in_double(const Problem& problem) {
+  require(problem.config.cell != Cell::kGru, "the CUDA kernels do not take the GRU cell");
   require(problem.input.dtype != Dtype::kInt64, "input must be floating-point");
   return problem.input.dtype == Dtype::kFloat64;
 }
@@ -94,13 +95,14 @@ void run_backward(const LayerConfig& config, View input, View batch_sizes, View 
 }  // namespace
 
 PYBIND11_MODULE(_cuda, module) {
-  py::class_<LayerConfig>(module, "Design", py::module_local())
+  py::class_<LayerConfig>(module, "LayerConfig", py::module_local())
       .def(py::init<const std::string&, const std::vector<int64_t>&, const std::vector<int64_t>&,
                     bool>());
   module.def("forward", run_forward);
   module.def("backward", run_backward);
   module.def("fits_on_chip", [](const LayerConfig& config, bool float64, int device) {
-    return fits_on_chip(config, float64 ? sizeof(double) : sizeof(float), device);
+    return config.cell != Cell::kGru &&
+           fits_on_chip(config, float64 ? sizeof(double) : sizeof(float), device);
   });
   module.def("check_kernels", check_kernels);
   module.attr("architectures") = CWT_CUDA_ARCHITECTURES;

@@ -45,17 +45,19 @@ def step(
     """Advance `h` and `c`, each (batch, hidden), to `time`."""
     # Each weight as (gates, hidden, ...), so that a group's rows are one slice.
     w_ih, w_hh, *biases = (w.unflatten(0, (-1, config.hidden_size)) for w in weights)
+    b_ih, b_hh = biases or [w_hh.new_zeros(w_hh.shape[:2])] * 2
     edges = [0, *accumulate(config.group_sizes)]
     groups = [(p, slice(edges[g], edges[g + 1])) for g, p in enumerate(config.periods)]
 
     states = []
     for period, units in groups:
         if time % period == 0:
-            sums = x @ w_ih[:, units].mT + sum(bias[:, None, units] for bias in biases)
+            from_x = x @ w_ih[:, units].mT + b_ih[:, None, units]
+            from_h = b_hh[:, None, units]
             for source_period, source in groups:
                 if source_period >= period:
-                    sums = sums + h[:, source] @ w_hh[:, units, source].mT
-            states.append(activate(config.cell, sums, c[:, units]))
+                    from_h = from_h + h[:, source] @ w_hh[:, units, source].mT
+            states.append(activate(config.cell, from_x, from_h, h[:, units], c[:, units]))
         elif config.hold:
             states.append((h[:, units], c[:, units]))
         else:
@@ -63,8 +65,14 @@ def step(
     return torch.cat([h for h, _ in states], 1), torch.cat([c for _, c in states], 1)
 
 
-def activate(cell: Cell, sums: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the new `h` and `c` from the sums of the gates, (gates, batch, units)."""
+def activate(
+    cell: Cell, from_x: Tensor, from_h: Tensor, h: Tensor, c: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the new `h` and `c` from what `x` and `h` add to the gates, (gates, batch, units)."""
+    sums = from_x + from_h
+    if cell == "gru":
+        r, z = sums[:2].sigmoid()
+        return (1 - z) * (from_x[2] + r * from_h[2]).tanh() + z * h, c
     if cell == "lstm":
         i, f, g, o = sums.unbind()
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()

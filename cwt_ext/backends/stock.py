@@ -174,13 +174,13 @@ def _torch_layer(
     c0: Tensor,
     weights: Sequence[Tensor],
 ) -> Result:
-    """One layer of `nn.LSTM` or `nn.RNN`, with as many directions as `h0` has."""
+    """One layer of `nn.LSTM`, `nn.GRU` or `nn.RNN`, with as many directions as `h0` has."""
     directions = len(h0)
     bias = len(weights) == 4 * directions
     weights = _in_one_buffer(weights, directions) if input.is_cuda else weights
     weights = [weight.contiguous() for weight in weights]
     h0 = h0.contiguous()
-    function: Any = torch.lstm if cell == "lstm" else getattr(torch, f"rnn_{cell}")
+    function: Any = getattr(torch, cell if cell in ("lstm", "gru") else f"rnn_{cell}")
     state = (h0, c0.contiguous()) if cell == "lstm" else h0
     # cuDNN can only differentiate a call made in training mode.
     options = (weights, bias, 1, 0.0, torch.is_grad_enabled(), directions == 2)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-Cell = Literal["lstm", "tanh", "relu"]
+Cell = Literal["lstm", "gru", "tanh", "relu"]  # the GRU takes only periods of 1
 
 
 class LayerConfig(NamedTuple):

@@ -21,6 +21,9 @@ KINDS = {
 }
 
 
+GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
+
+
 def random_call(kind, seed):
     choose = random.Random(f"{kind} {seed}")
     torch.manual_seed(seed)
@@ -32,10 +35,13 @@ def random_call(kind, seed):
     # With a single unit, a whole tensor can be one sum that happens to cancel.
     sizes = (max(units, 3), *(choose.randint(1, units) for _ in periods[1:]))
     cell = choose.choice(["lstm"] * 5 + ["tanh", "relu"])
+    if seed % 5 == 4:
+        cell, periods = "gru", (1,) * len(periods[:2])
+        sizes = sizes[:2]
     hold, bias = choose.random() < 0.5, choose.random() < 0.8
     config = LayerConfig(cell, periods, sizes, hold, bias, choose.choice([1, 1, 2]))
 
-    hidden, rows = sum(sizes), sum(sizes) * (4 if cell == "lstm" else 1)
+    hidden, rows = sum(sizes), sum(sizes) * GATES[cell]
     shapes = [(rows, inputs), (rows, hidden), *[(rows,)] * (2 * bias)] * config.directions
     weights = [(torch.rand(shape) * 2 - 1) / hidden**0.5 for shape in shapes]
     input, batch_sizes = torch.randn(steps, batch, inputs), None

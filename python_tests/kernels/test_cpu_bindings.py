@@ -12,12 +12,12 @@ import torch
 from cwt_ext import CWTLSTM, _cpu
 from cwt_ext.backends.native import cpu
 
-DESIGN = _cpu.Design("lstm", (1, 2), (3, 2), False)
+CONFIG = _cpu.LayerConfig("lstm", (1, 2), (3, 2), False)
 
 
 def forward_arguments():
     return {
-        "config": DESIGN,
+        "config": CONFIG,
         "input": torch.randn(4, 2, 3),
         "batch_sizes": None,
         "h0": torch.randn(1, 2, 5),
@@ -86,7 +86,8 @@ def test_forward_names_what_is_wrong(change, message):
 @pytest.mark.parametrize(
     ("cell", "periods", "sizes", "message"),
     [
-        ("gru", (1,), (1,), "unknown cell"),
+        ("sru", (1,), (1,), "unknown cell"),
+        ("gru", (1, 2), (1, 1), "only periods of 1"),
         ("lstm", (), (), "not empty"),
         ("lstm", (1, 2), (1,), "equally long"),
         ("lstm", (0,), (1,), "period must be"),
@@ -94,9 +95,9 @@ def test_forward_names_what_is_wrong(change, message):
         ("lstm", (1, 2), (2**62, 2**62), "at most"),
     ],
 )
-def test_a_design_names_what_is_wrong(cell, periods, sizes, message):
+def test_a_config_names_what_is_wrong(cell, periods, sizes, message):
     with pytest.raises(RuntimeError, match=message):
-        _cpu.Design(cell, periods, sizes, False)
+        _cpu.LayerConfig(cell, periods, sizes, False)
 
 
 def spoiled(value, choose):
@@ -134,9 +135,25 @@ def test_recycled_memory_is_never_shared_with_a_live_tensor():
     assert torch.equal(torch.stack(last_steps), torch.stack(expected))
 
 
-def test_memory_that_cannot_be_had_is_an_error():
-    with pytest.raises(MemoryError):
-        _cpu.recycled_tensor((2**25, 2**25), False)
+def test_memory_that_cannot_be_had_raises_what_torch_raises():
+    layer, input = CWTLSTM(1, 64), torch.zeros(()).expand(2**22, 2**22, 1)
+    for allocate in (lambda: torch.empty(2**50), lambda: layer(input)):
+        with pytest.raises(RuntimeError, match="DefaultCPUAllocator: can't allocate memory"):
+            allocate()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("megabytes", [1.05, 2.1])
+def test_kept_outputs_take_little_more_than_their_size(megabytes):
+    def mapped():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
+    layer, input = CWTLSTM(1, 16), torch.zeros(int(megabytes * 2**20 / 64 / 100), 100, 1)
+    with torch.no_grad():
+        layer(input)
+        before = mapped()
+        outputs = [layer(input)[0] for _ in range(60)]
+    assert mapped() - before < 1.2 * sum(output.nbytes for output in outputs)
 
 
 def run_python(code, **environment):

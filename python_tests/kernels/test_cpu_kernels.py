@@ -12,7 +12,7 @@ from kernel_checks import (
 )
 
 from cwt_ext import CWTLSTM, _cpu
-from cwt_ext.backends import reference
+from cwt_ext.backends import reference, stock
 from cwt_ext.backends.native import autograd, cpu
 from cwt_ext.backends.types import Call, GradOutputs, LayerConfig, NeedsInputGrad
 
@@ -66,6 +66,15 @@ def test_inference_equals_training_and_backward_repeats_exactly(kind, seed):
     torch.testing.assert_close(backward(False, True, False).h0, first.h0, **exactly)
     torch.testing.assert_close(backward(False, False, True).weights, first.weights, **exactly)
     torch.testing.assert_close(reserve, saved, **exactly)
+
+
+@pytest.mark.parametrize("seed", [4, 9, 14, 19, 24, 29])
+def test_the_gru_has_torchs_numbers(seed):
+    call = random_call("small", seed)
+    assert call.config.cell == "gru"
+    expected = values_and_gradients(stock.run, call, torch.float64)  # which is torch.gru
+    for run in (reference.run, autograd.run):
+        assert_near(values_and_gradients(run, call, torch.float64), expected, 1e-11)
 
 
 def test_backward_may_use_other_threads_and_vectors_than_forward():

@@ -34,6 +34,7 @@ class Backward : Worker<T> {
         d_weights_(d_arena_ + plan.arena_size) {}
 
   void run() {
+    this->end_h_with_ones(arena_);
     prepare_weights();
     if (scratch_.packers > 1) this->meet_all();
     for (const Block& block : plan_.partition.blocks) {
@@ -233,7 +234,10 @@ class Backward : Worker<T> {
   static void clear_padding(const CellRows<T>& at, const Slice& slice) {
     if (slice.columns.size() % kNarrowFold<T> == 0) return;
     T* last = at.sums + slice.columns.size() / kLanes<T> * kLanes<T>;
-    for (int64_t row = 0; row < at.rows; ++row) store(last + row * at.sums_stride, Vector<T>{});
+    for (int64_t row = 0; row < at.rows; ++row) {
+      store(last + row * at.sums_stride, Vector<T>{});
+      store(last + row * at.sums_stride + at.own_sums, Vector<T>{});
+    }
   }
 
   void run_steps(const BandPlan& band, const BandWiring& wiring) {
@@ -244,7 +248,9 @@ class Backward : Worker<T> {
         const CellRows<T> at = this->cell_rows(d_arena_, records(index), band, slice, firing);
         T* const outputs = arena_ + firing.h + slice.units.begin;
         clear_padding(at, slice);
-        if (problem_.config.cell != Cell::kLstm) {
+        if (problem_.config.cell == Cell::kGru) {
+          gru_backward(at, outputs);
+        } else if (problem_.config.cell != Cell::kLstm) {
           elman_backward(problem_.config.cell, at, outputs);
         } else if (remembers(firing)) {
           lstm_backward<T, true>(at, outputs);

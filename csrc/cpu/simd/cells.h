@@ -14,8 +14,9 @@ template <class T>
 struct CellRows {
   int64_t rows, units;
   T* sums;
-  int64_t sums_stride;
+  int64_t sums_stride, own_sums;
   T *h, *c;
+  T* h_prev;  // none if it is silent
   int64_t stride;
   T* records;  // none for inference
   int64_t record_stride, field;
@@ -93,6 +94,61 @@ void lstm_backward(const CellRows<T> at, T* outputs) {
     store(at.c + state, dc);
     store(outputs + state, Cell::output(gates.o, squashed));
     store_gates(sums, at.units, d_sums, kRemembers || at.has_forget, count);
+  });
+}
+
+// Stops short of the 1 that ends each row of h.
+template <class T, bool kSaves>
+void gru_forward(const CellRows<T> at) {
+  using Cell = Gru<Math>;
+  const int64_t r = kResetGate * at.units, z = kUpdateGate * at.units, n = kNewGate * at.units;
+  for_each_cell(at, [&](T* sums, int64_t state, int64_t record, int64_t count) CWT_INLINE_LAMBDA {
+    const T* own = sums + at.own_sums;
+    const Vector<T> reset = Cell::gate(load(sums + r, count), load(own + r, count));
+    const Vector<T> update = Cell::gate(load(sums + z, count), load(own + z, count));
+    store(at.c + state, reset);
+    store(at.h + state, update, count);
+    if constexpr (kSaves) {
+      T* saved = at.records + record + at.field;
+      store(saved + kResetGate * at.field, reset, count);
+      store(saved + kUpdateGate * at.field, update, count);
+    }
+  });
+  // The gates wait in h and c, for the same reason as the LSTM's.
+  for_each_cell(at, [&](T* sums, int64_t state, int64_t record, int64_t count) CWT_INLINE_LAMBDA {
+    const Vector<T> from_h = load(sums + at.own_sums + n, count);
+    const Vector<T> candidate = Cell::candidate(load(at.c + state), load(sums + n, count), from_h);
+    const Vector<T> h = Cell::output(load(at.h + state, count), candidate, load(at.h_prev + state));
+    store(at.h + state, h, count);
+    if constexpr (kSaves) {
+      T* saved = at.records + record + at.field;
+      store(at.records + record, h, count);
+      store(saved + kNewGate * at.field, candidate, count);
+      store(saved + kNewFromH * at.field, from_h, count);
+    }
+  });
+}
+
+template <class T>
+void gru_backward(const CellRows<T> at, T* outputs) {
+  using Cell = Gru<Math>;
+  using V = Vector<T>;
+  for_each_cell(at, [&](T* sums, int64_t state, int64_t record, int64_t count) CWT_INLINE_LAMBDA {
+    const auto saved = [&](GruField field) CWT_INLINE_LAMBDA {
+      return load(at.records + record + (1 + field) * at.field, count);
+    };
+    const auto store_sums = [&](T* to, const GruGates<V>& gates) CWT_INLINE_LAMBDA {
+      store(to + kResetGate * at.units, gates.r, count);
+      store(to + kUpdateGate * at.units, gates.z, count);
+      store(to + kNewGate * at.units, gates.n, count);
+    };
+    const GruGates<V> gates{saved(kResetGate), saved(kUpdateGate), saved(kNewGate)};
+    const V h = load(at.records + record, count), dh = load(at.h + state);
+    const GruGates<V> d_sums = Cell::backward(gates, saved(kNewFromH), h, dh);
+    store_sums(sums, d_sums);
+    store_sums(sums + at.own_sums, Cell::backward_to_h(d_sums, gates.r));
+    store(at.h_prev + state, load(at.h_prev + state) + dh * gates.z);
+    store(outputs + state, h, count);
   });
 }
 

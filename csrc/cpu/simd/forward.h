@@ -32,6 +32,7 @@ class Forward : Worker<T> {
 
   void run() {
     if (member_ == 0) std::fill(arena_ + kZeroRow, arena_ + plan_.inputs, 0);
+    this->end_h_with_ones(arena_);
     if (this->thread_ == 0 && pass_.reserve.data) clear_spare_records();
     if (weights_) pack();
     for (const Block& block : plan_.partition.blocks) {
@@ -144,7 +145,9 @@ class Forward : Worker<T> {
   }
 
   void fire(const CellRows<T>& at, bool remembers) const {
-    if (problem_.config.cell != Cell::kLstm) {
+    if (problem_.config.cell == Cell::kGru) {
+      at.records ? gru_forward<T, true>(at) : gru_forward<T, false>(at);
+    } else if (problem_.config.cell != Cell::kLstm) {
       elman_forward(problem_.config.cell, at);
     } else if (remembers) {
       at.records ? lstm_forward<T, true, true>(at) : lstm_forward<T, true, false>(at);

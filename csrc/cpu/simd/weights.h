@@ -24,7 +24,8 @@ class TermWeights {
         term_(term),
         matrix_((term.source == kInput ? parameters.input : parameters.hidden).as<T>()),
         stride_((term.source == kInput ? parameters.input : parameters.hidden).shape[1]),
-        biases_{parameters.input_bias.as<T>(), parameters.hidden_bias.as<T>()} {}
+        bias_((term.source == kInput ? parameters.input_bias : parameters.hidden_bias).as<T>()),
+        other_bias_(band.own_sums > 0 ? nullptr : parameters.hidden_bias.as<T>()) {}
 
   // Packs the transpose, with the bias as one more row, for forward.
   void pack_to_gates(Strips strips, T* packed) const {
@@ -62,7 +63,9 @@ class TermWeights {
       });
       if (!biased()) return;
       const V total = sum(offset + term_.width * stride);
-      for (int i = 0; i < real; ++i) biases_[0][rows[i]] = biases_[1][rows[i]] = total[i];
+      for (T* bias : {bias_, other_bias_}) {
+        for (int i = 0; bias && i < real; ++i) bias[rows[i]] = total[i];
+      }
     });
   }
 
@@ -107,7 +110,8 @@ class TermWeights {
   const Term& term_;
   T* const matrix_;
   const int64_t stride_;
-  T* const biases_[2];
+  T* const bias_;
+  T* const other_bias_;  // h's, where the input's term carries both
 
   CWT_INLINE T* at(int64_t row, int64_t unit) const { return matrix_ + unit + row * stride_; }
   bool biased() const { return term_.depth > term_.width; }
@@ -145,10 +149,13 @@ class TermWeights {
   CWT_INLINE V bias(const int64_t* rows) const {
     int64_t gaps = 0;
     for (int i = 0; i < kWidth; ++i) gaps |= rows[i] - rows[0] - i;
-    if (gaps == 0) return load(biases_[0] + rows[0]) + load(biases_[1] + rows[0]);
-    V sum;
-    CWT_UNROLL for (int i = 0; i < kWidth; ++i) sum[i] = biases_[0][rows[i]] + biases_[1][rows[i]];
-    return sum;
+    const auto read = [&](const T* from) CWT_INLINE_LAMBDA {
+      if (gaps == 0) return load(from + rows[0]);
+      V values;
+      CWT_UNROLL for (int i = 0; i < kWidth; ++i) values[i] = from[rows[i]];
+      return values;
+    };
+    return other_bias_ ? read(bias_) + read(other_bias_) : read(bias_);
   }
 
   // visit(weight rows, how many are not padding, offset, stride) for each vector of packed columns.

@@ -12,6 +12,9 @@
 
 namespace cwt::cpu::CWT_ISA {
 
+// A band whose previous h is silent has no previous c either.
+inline bool remembers(const Firing& firing) { return firing.own.size() > 0; }
+
 template <class T>
 class alignas(kCacheLine) Worker {
  protected:
@@ -90,6 +93,13 @@ class alignas(kCacheLine) Worker {
             plan_.input_stride};
   }
 
+  // For the GRU's own bias. Nothing writes over them.
+  void end_h_with_ones(T* arena) const {
+    const BandPlan& band = plan_.bands[0];
+    if (band.own_sums == 0 || member_ > 0) return;
+    for (int64_t row = band.h; row < band.c; row += band.stride) arena[row + band.band.size] = 1;
+  }
+
   void copy_inputs_in(T* arena) const {
     for (int64_t step = 0; step < chunk_.steps; ++step) {
       const ArenaRows<T> rows = input_rows(arena, step);
@@ -117,8 +127,10 @@ class alignas(kCacheLine) Worker {
             .units = slice.units.size(),
             .sums = arena + firing.sums + slice.columns.begin,
             .sums_stride = band.gate_stride,
+            .own_sums = band.own_sums,
             .h = arena + firing.h + slice.units.begin,
             .c = arena + band.c + slice.units.begin,
+            .h_prev = remembers(firing) ? arena + firing.h_prev + slice.units.begin : nullptr,
             .stride = band.stride,
             .records = records ? records + slice.units.begin : nullptr,
             .record_stride = band.records.width,
@@ -163,8 +175,5 @@ class alignas(kCacheLine) Worker {
   const std::span<Arrivals> arrivals_;
   Range block_rows_;
 };
-
-// A band whose previous h is silent has no previous c either.
-inline bool remembers(const Firing& firing) { return firing.own.size() > 0; }
 
 }  // namespace cwt::cpu::CWT_ISA

@@ -64,8 +64,8 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def _native(config: LayerConfig) -> _cpu.Design:
-    return _cpu.Design(config.cell, config.periods, config.group_sizes, config.hold)
+def _native(config: LayerConfig) -> _cpu.LayerConfig:
+    return _cpu.LayerConfig(config.cell, config.periods, config.group_sizes, config.hold)
 
 
 @lru_cache(maxsize=256)

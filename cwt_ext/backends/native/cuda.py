@@ -126,7 +126,7 @@ def _module() -> Any:
 
 @lru_cache(maxsize=256)
 def _native(config: LayerConfig) -> Any:
-    return _module().Design(config.cell, config.periods, config.group_sizes, config.hold)
+    return _module().LayerConfig(config.cell, config.periods, config.group_sizes, config.hold)
 
 
 @lru_cache(maxsize=256)
