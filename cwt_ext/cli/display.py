@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import pandas as pd
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
 from cwt_ext.cli.wording import for_terminal
-from cwt_ext.forecast.evaluation.scores import SHOWN, shown
+from cwt_ext.forecast.report.cells import score_notes, score_table, target_table
 from cwt_ext.forecast.training.loop import Epoch, EpochCallback
 from cwt_ext.forecast.training.ranks import launched_rank
 
@@ -66,29 +67,28 @@ def show_results(metrics: dict[str, Any]) -> None:
         f"Window {metrics['window']}, horizon {metrics['horizon']}, season {metrics['season']}. "
         f"Back-test from {test['start']} to {test['end']}."
     )
+    show_scores(metrics)
+
+
+def show_scores(metrics: dict[str, Any]) -> None:
     targets = metrics["targets"]
     if len(targets) <= _MOST_TARGETS_SHOWN:
         for name, scores in targets.items():
-            _show_scores(name, metrics["model"], scores)
+            say("", f"{name}: {scores['points']:,} points scored")
+            show_table(score_table(metrics["model"], scores))
+            say(scores["verdict"])
     if len(targets) > 1:
-        _show_scores(f"All {len(targets)} targets", metrics["model"], metrics)
-        if losing := [name for name, scores in targets.items() if scores["loses_to"]]:
-            say(f"The model loses to a naive forecast on {', '.join(losing)}.")
-    say("direction: moves called right. large changes: RMSE on the largest tenth of changes.")
-    if metrics["horizon"] == 0:
-        say("The naive forecasts use the target's earlier readings, which a soft sensor does not.")
+        say("", f"All {len(targets)} targets")
+        show_table(target_table(targets))
+        say(metrics["verdict"])
+    say("", *score_notes(metrics))
 
 
-def _show_scores(title: str, model: str, scores: dict[str, Any]) -> None:
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading, _ in SHOWN.values():
-        table.add_column(heading, justify="right", no_wrap=True)
-    for name, row in [(model, scores), *scores["baselines"].items()]:
-        table.add_row(name, *shown(row).values())
-    say("", f"{title}: {scores['points']:,} points scored")
+def show_table(cells: pd.DataFrame, labels: int = 1) -> None:
+    """Cells already formatted. The first `labels` columns are text, and the rest numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for place, heading in enumerate(cells.columns):
+        table.add_column(heading, justify="left" if place < labels else "right", overflow="fold")
+    for row in cells.itertuples(index=False):
+        table.add_row(*map(for_terminal, row))
     console().print(table)
-    say(scores["verdict"])
-    if covered := [f"{k}% held {share:.0%}" for k, share in scores["coverage"].items()]:
-        say(f"Intervals: {', '.join(covered)} of the readings.")
-    if scores["zero_actuals"]:
-        say(f"MAPE leaves out {scores['zero_actuals']:,} readings of zero.")

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-
 from cwt_ext.cli import display
+from cwt_ext.cli.wording import for_terminal
 from cwt_ext.forecast.pipeline import require_room_for_results
 from cwt_ext.forecast.studies.runs import Run
 from cwt_ext.forecast.studies.study import Study
@@ -18,7 +16,7 @@ def finish(study: Study, out: Path, source: str, overwrite: bool, ranks: Ranks) 
     )
     study.run(out, _show_run, ranks)
     ranks.on_rank_zero(lambda: study.save(out, source, overwrite=True))
-    _show_summary(study)
+    display.show_table(study.table(brief=True), len(study.entries[0].labels))
     display.say(*study.findings(), f"Saved {', '.join(study.files)} in {out}")
 
 
@@ -28,14 +26,6 @@ def _show_run(title: str, run: Run) -> None:
     else:
         took = "done earlier" if run.get("reused") else f"{run['scores']['seconds']:.1f} s"
         outcome = f"validation RMSE {run['scores']['validation_rmse']:.4g}, {took}"
-    display.console(stderr=True, any_rank=True).print(f"{title}: {outcome}", soft_wrap=True)
-
-
-def _show_summary(study: Study) -> None:
-    cells = study.table(brief=True)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in cells.columns:
-        table.add_column(heading, overflow="fold")
-    for row in cells.itertuples(index=False):
-        table.add_row(*row)
-    display.console().print(table)
+    display.console(stderr=True, any_rank=True).print(
+        for_terminal(f"{title}: {outcome}"), soft_wrap=True
+    )

@@ -5,14 +5,13 @@ import pandas as pd
 import pytest
 from scipy import signal, stats
 
-from cwt_ext.forecast.studies.noise import block_errors, margin_of_mean, ratio
+from cwt_ext.forecast.evaluation.noise import block_errors, margin_of_mean, ratio, time_blocks
 
 
 def blocks_of(errors, horizon=1):
     origin, step = np.divmod(np.arange(len(errors)), horizon)
     columns = {"origin": origin, "step": step + 1, "time": origin + step + 1}
-    backtest = pd.DataFrame(columns | {"actual": 0.0, "forecast": errors})
-    return block_errors(backtest, np.ones(len(errors), bool))
+    return block_errors(time_blocks(pd.DataFrame(columns)), errors)
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 6, 9, 15, 20, 200])

@@ -108,7 +108,7 @@ def test_a_long_line_is_thinned_without_losing_its_spike():
 
 
 def test_dots_show_each_value_and_the_mean(tmp_path):
-    chart = dot_chart("RMSE", {"<i>": [1, 2, 6], "none": []}, highlight="<i>")
+    chart = dot_chart("RMSE", {"<i>": [1, 2, 6], "none": []})
     paths = dict(chart.paths)
     each, mean = corners(paths["ink each"]), corners(paths["blue mean"])
     np.testing.assert_allclose(each.mean(0), mean[0], atol=0.1)

@@ -97,6 +97,10 @@ class Dataset:
         """The size of one scaled unit: (origins, 1, targets)."""
         return self._scale[self._scaler[origins], None]
 
+    def training_mean(self, origins: np.ndarray) -> np.ndarray:
+        """(origins, 1, targets)"""
+        return self._centre[self._scaler[origins], None]
+
     def floor(self, origins: np.ndarray) -> np.ndarray:
         """0 for a target that stops there, unless it was last seen below: (origins, 1, targets)."""
         stops = np.array([column.stops_at_zero for column in self.schema.targets])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.forecast.data.dataset import Dataset
-from cwt_ext.forecast.models.naive import naive_rows
+from cwt_ext.forecast.evaluation.baselines import simple_forecasts
 
 
 def forecast_frame(
@@ -17,16 +17,14 @@ def forecast_frame(
     half_widths: dict[float, np.ndarray],
     scored: bool,
 ) -> pd.DataFrame:
-    """If `scored`, it has what happened and the naive forecasts, and only rows that have both."""
+    """If `scored`, it has what happened and the simple forecasts, and only rows that have both."""
     schema = data.schema
     leads = np.array(schema.layout.leads)
     kept = np.ones(forecast.shape, bool)
     if scored:
         actual = data.actual[origins[:, None] + leads]
-        persistence, seasonal = (
-            data.latest[naive_rows(data.windows, data.tensor(origins), season).cpu().numpy()]
-            for season in (1, schema.season)
-        )
+        baselines = simple_forecasts(data, origins)
+        _, persistence = next(baselines)
         kept = ~np.isnan(actual + persistence)
     origin, step, target = np.nonzero(kept)
     rows = origins[origin]
@@ -47,7 +45,8 @@ def forecast_frame(
         columns["series"] = _labels(data.series[rows], list(data.table.spans))
     if scored:
         columns["persistence"] = persistence[kept]
-        columns["seasonal"] = np.where(np.isnan(seasonal), persistence, seasonal)[kept]
+        for name, values in baselines:
+            columns[name] = np.where(np.isnan(values), persistence, values)[kept]
     return pd.DataFrame(columns, copy=False)
 
 

@@ -94,28 +94,20 @@ def line_chart(
     return chart
 
 
-def dot_chart(
-    title: str,
-    groups: Mapping[str, Sequence[float]],
-    *,
-    x_label: str = "",
-    highlight: str | None = None,
-    wide: bool = False,
-) -> Chart:
+def dot_chart(title: str, groups: Mapping[str, Sequence[float]]) -> Chart:
     """A row for each group: its values as small dots, and their mean as a large one."""
-    chart = Chart(title, wide, 24 * len(groups) + (50 if x_label else 32))
+    chart = Chart(title, False, 24 * len(groups) + 32)
     samples = [_floats(values) for values in groups.values()]
-    x_axis = number_axis(np.concatenate([[], *samples]), 8 if wide else 5, padded=True)
+    x_axis = number_axis(np.concatenate([[], *samples]), 5, padded=True)
     y_axis = label_axis([name if len(name) <= 30 else name[:29] + "…" for name in groups])
     left, right, top, bottom = _label_room(y_axis), chart.width - 12, 8, 8 + 24 * len(groups)
     _draw_y_axis(chart, y_axis, left, right, top, bottom)
-    _draw_x_axis(chart, x_axis, x_label, left, right, bottom, top)
-    for row, (name, values) in enumerate(zip(groups, samples, strict=True)):
+    _draw_x_axis(chart, x_axis, "", left, right, bottom, top)
+    for row, values in enumerate(samples):
         x = x_axis.place(values[np.isfinite(values)], left, right)
         y = y_axis.place([row] * len(x), top, bottom)
         if len(x):
-            colour = "blue" if highlight in (None, name) else "grey"
-            chart.paths.append((f"{colour} mean", _dots_path(x.mean(keepdims=True), y[:1])))
+            chart.paths.append(("blue mean", _dots_path(x.mean(keepdims=True), y[:1])))
         if len(x) > 1:
             chart.paths.append(("ink each", _dots_path(x, y)))
     return chart

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import counted
-from cwt_ext.forecast.evaluation.scores import interval_levels, shown
+from cwt_ext.forecast.evaluation.scores import interval_levels
+from cwt_ext.forecast.report.cells import score_notes, score_table
 from cwt_ext.forecast.report.charts import Chart, Line, line_chart
 from cwt_ext.forecast.report.page import Page
 from cwt_ext.tables import Table, as_table
@@ -58,48 +59,9 @@ def task_facts(task: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _add_scores(page: Page, metrics: Mapping[str, Any]) -> None:
-    targets = metrics["targets"]
-    page.text(
-        metrics["verdict"], "bad" if metrics["loses_to"] else "good" if _wins(metrics) else "plain"
-    )
-    losing = [name for name, scores in targets.items() if scores["loses_to"]]
-    if losing and len(targets) > 1:
-        page.text(f"The model loses to a naive forecast on {', '.join(losing)}.", "bad")
-    _add_score_table(page, metrics["model"], metrics)
-    pooled = " The targets are pooled, each in its own units." * (len(targets) > 1)
-    page.text(
-        f"{metrics['points']:,} test points, which played no part in any choice.{pooled} "
-        "Direction is the share of moves called right, and large changes is the RMSE on the "
-        "largest tenth of them. Persistence repeats the last reading; seasonal naive repeats the "
-        f"one {counted(metrics['season'], 'step')} before.",
-        "quiet",
-    )
-    if metrics["zero_actuals"]:
-        page.text(f"MAPE leaves out {metrics['zero_actuals']:,} readings of zero.", "quiet")
-    if not metrics["horizon"]:
-        page.text(
-            "The naive forecasts use the target's earlier readings; the model does not.", "quiet"
-        )
-    if len(targets) > 1:
-        rows = [
-            {"target": name, **shown(scores)}
-            | {
-                f"{label} RMSE": _number(scores["baselines"][key]["rmse"])
-                for key, label in _BASELINES.items()
-            }
-            for name, scores in targets.items()
-        ]
-        page.table(pd.DataFrame(rows))
-
-
-def _wins(scores: Mapping[str, Any]) -> bool:
-    return all(scores["rmse"] < 0.99 * other["rmse"] for other in scores["baselines"].values())
-
-
-def _add_score_table(page: Page, model: str, scores: Mapping[str, Any]) -> None:
-    rows = [{"": model, **shown(scores)}]
-    rows += [{"": label, **shown(scores["baselines"][key])} for key, label in _BASELINES.items()]
-    page.table(pd.DataFrame(rows), highlight=0)
+    page.text(metrics["verdict"], "bad" if metrics["loses_to"] else "plain")
+    page.table(score_table(metrics["model"], metrics), highlight=0)
+    page.text(" ".join(score_notes(metrics)), "quiet")
 
 
 def _add_target(
@@ -108,7 +70,7 @@ def _add_target(
     scores, model = metrics["targets"][target], metrics["model"]
     if len(metrics["targets"]) > 1:
         page.text(scores["verdict"], "bad" if scores["loses_to"] else "plain")
-        _add_score_table(page, model, scores)
+        page.table(score_table(model, scores), highlight=0)
     drawn = [None] if table.series is None else list(rows["series"].unique()[:_MOST_SERIES])
     for series in drawn:
         part = rows if series is None else rows[rows["series"] == series]

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from cwt_ext.forecast.evaluation.scores import BASELINES
+from cwt_ext.forecast.evaluation.baselines import BASELINES
+from cwt_ext.forecast.evaluation.noise import ratio
 from cwt_ext.forecast.forecaster import Names
 from cwt_ext.forecast.models import MODELS
 from cwt_ext.forecast.report import Page
-from cwt_ext.forecast.studies.noise import ratio
 from cwt_ext.forecast.studies.pages import comparison_page
 from cwt_ext.forecast.studies.runs import Scorer
 from cwt_ext.forecast.studies.study import Entry, Study
@@ -48,7 +48,7 @@ class Comparison(Study):
         chosen = [models] if isinstance(models, str) else models or MODELS
         self.entries = [
             Entry({"model": model}, self._settings(model=model))
-            for model in dict.fromkeys([*chosen, *BASELINES])
+            for model in dict.fromkeys([*chosen, "persistence", "seasonal"])
         ]
 
     @property
@@ -75,7 +75,12 @@ class Comparison(Study):
             "cannot tell": f"there are too few points to judge {first} against",
         }
         best = summary.sort_values("rmse").iloc[0]
-        sentences = [f"The lowest RMSE is that of {best['model']}, {best['rmse']:.4g}."]
+        baselines = self.runs_of(self.reference)[0]["baselines"]
+        simple = min(baselines, key=baselines.get)
+        sentences = [
+            f"The lowest RMSE is that of {best['model']}, {best['rmse']:.4g}. The best simple "
+            f"forecast, {BASELINES[simple]}, has {baselines[simple]:.4g}."
+        ]
         for score, opening in JUDGED.items():
             models = summary.groupby(f"{score}_verdict")["model"].agg(", ".join)
             clauses = [f"{phrase} {models[v]}" for v, phrase in phrases.items() if v in models]

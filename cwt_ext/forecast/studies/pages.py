@@ -1,22 +1,18 @@
 """The reports of a comparison and of a sweep."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from cwt_ext.forecast.report import Line, Page, dot_chart, line_chart
 from cwt_ext.forecast.report.charts import Chart
 from cwt_ext.forecast.report.fit_report import task_facts
-
-if TYPE_CHECKING:
-    from cwt_ext.forecast.studies.comparison import Comparison
-    from cwt_ext.forecast.studies.study import Entry, Study
-    from cwt_ext.forecast.studies.sweep import Sweep
+from cwt_ext.forecast.studies.study import Entry, Study
 
 _MOST_LINES = 6
 
 
-def comparison_page(study: "Comparison", source: str) -> Page:
+def comparison_page(study: Study, source: str) -> Page:
     page = _opening(study, "Models", source, highlight=0)
     page.text(
         "Every model is scored on the same test points. Direction is the share of moves called "
@@ -43,7 +39,7 @@ def comparison_page(study: "Comparison", source: str) -> Page:
             page.table(by_target.map("{:.4g}".format).reset_index(names="target"))
 
     curves = {entry.name: study.runs_of(entry)[0]["curve"] for entry in study.finished}
-    page.heading(f"Around the largest change of {curves[study.reference.name]['target']}")
+    page.heading(f"Around the largest change of {curves[study.finished[0].name]['target']}")
     page.text("The first seed's forecasts, each from the earliest origin that reaches it.", "quiet")
     page.charts(*(_curve(name, curve) for name, curve in curves.items()))
     with page.folded("What the first seed chose on validation rows"):
@@ -51,8 +47,8 @@ def comparison_page(study: "Comparison", source: str) -> Page:
     return page
 
 
-def sweep_page(study: "Sweep", source: str) -> Page:
-    page = _opening(study, f"Settings of {study.model}", source, study.finished.index(study.best))
+def sweep_page(study: Study, source: str, best: Entry) -> Page:
+    page = _opening(study, f"Settings of {best.settings.model}", source, study.finished.index(best))
     page.text(
         "One setting changes at a time. The verdict compares each validation error with the best, "
         "given the spread over seeds. RMSE, MAE and large changes are of the test rows.",
@@ -65,16 +61,16 @@ def sweep_page(study: "Sweep", source: str) -> Page:
         page.charts(*(_dots(study, title, score, entries) for score, title in titles.items()))
 
     runs = study.runs()
-    best = runs[(runs[list(study.best.labels)] == pd.Series(study.best.labels)).all(axis=1)]
-    if len(best) > 1:
+    runs = runs[(runs[list(best.labels)] == pd.Series(best.labels)).all(axis=1)]
+    if len(runs) > 1:
         page.heading("Seed")
-        seeds = best["seed"].astype(str).tolist()
-        lines = [Line(titles[score], seeds, best[score]) for score in ("validation_rmse", "rmse")]
-        page.charts(line_chart(study.best.name, lines, x_label="seed"))
+        seeds = runs["seed"].astype(str).tolist()
+        lines = [Line(titles[score], seeds, runs[score]) for score in ("validation_rmse", "rmse")]
+        page.charts(line_chart(best.name, lines, x_label="seed"))
     return page
 
 
-def _opening(study: "Study", subject: str, source: str, highlight: int) -> Page:
+def _opening(study: Study, subject: str, source: str, highlight: int) -> Page:
     targets = study.task["columns"]["targets"]
     named = ", ".join(targets) if len(targets) <= 3 else f"{len(targets)} targets"
     page = Page(f"{subject} for {named}", source)
@@ -85,7 +81,7 @@ def _opening(study: "Study", subject: str, source: str, highlight: int) -> Page:
     return page
 
 
-def _dots(study: "Study", title: str, score: str, entries: list["Entry"]) -> Chart:
+def _dots(study: Study, title: str, score: str, entries: list[Entry]) -> Chart:
     """Each row is named by its entry's last label."""
     groups = {
         [*entry.labels.values()][-1]: [run["scores"][score] for run in study.runs_of(entry)]
@@ -94,7 +90,7 @@ def _dots(study: "Study", title: str, score: str, entries: list["Entry"]) -> Cha
     return dot_chart(title, groups)
 
 
-def _means(study: "Study", part: str) -> pd.DataFrame:
+def _means(study: Study, part: str) -> pd.DataFrame:
     """A column for each entry: the mean over seeds of one part of its runs."""
     runs = {e.name: pd.DataFrame([run[part] for run in study.runs_of(e)]) for e in study.finished}
     return pd.DataFrame({name: values.mean() for name, values in runs.items()})

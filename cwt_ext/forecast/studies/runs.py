@@ -8,18 +8,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from cwt_ext import __version__
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.evaluation.scores import large_changes, point_scores
+from cwt_ext.forecast.evaluation.baselines import fair_baselines
+from cwt_ext.forecast.evaluation.noise import block_errors, time_blocks
+from cwt_ext.forecast.evaluation.scores import PointScores, large_changes
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.classical import Classical
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
-from cwt_ext.forecast.studies.noise import block_errors
 from cwt_ext.tables import digest, local_time
 
 Run = dict[str, Any]
@@ -73,21 +73,25 @@ class Runner:
         seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
         description = forecaster.describe()
         further = self.scorer(backtest) if self.scorer else {}
+        large, block = large_changes(backtest), time_blocks(backtest)
+        points = PointScores(backtest, large)
+        errors = (backtest["forecast"] - backtest["actual"]).to_numpy()
         return {
             "scores": {
-                **point_scores(backtest),
+                **points.of("forecast"),
                 "validation_rmse": description["validation_rmse"],
                 "seconds": seconds,
                 "cpu_seconds": cpu_seconds,
                 "points": len(backtest),
                 **{name: float(value) for name, value in further.items()},
             },
+            "baselines": {name: points.of(name)["rmse"] for name in fair_baselines(backtest)},
             "choices": description["choices"],
             "rmse_by_step": _rmse_by(backtest, "step"),
             "rmse_by_target": _rmse_by(backtest, "target"),
             "blocks": {
-                "rmse": block_errors(backtest, np.ones(len(backtest), bool)),
-                "large_change_rmse": block_errors(backtest, large_changes(backtest)),
+                "rmse": block_errors(block, errors),
+                "large_change_rmse": block_errors(block[large], errors[large]),
             },
             "curve": _curve(backtest),
         }

@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.evaluation.scores import SHOWN
 from cwt_ext.forecast.forecaster import Forecaster, Names
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.recurrent import Recurrent
 from cwt_ext.forecast.models.regression import BoostedTrees
 from cwt_ext.forecast.report import Page
+from cwt_ext.forecast.report.cells import SHOWN, cell
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.runs import Run, Runner, Scorer
@@ -35,10 +35,10 @@ _SHOWN = SHOWN | {
     "seconds": ("seconds", "{:.1f}"),
     "cpu_seconds": ("CPU seconds", "{:.1f}"),
 }
-_WITHOUT_SPREAD = ("mae", "mape", "r2", "direction", "seconds", "cpu_seconds")
+_WITHOUT_SPREAD = ("mae", "bias", "mape", "r2", "direction", "seconds", "cpu_seconds")
 
 Folder = str | os.PathLike[str]
-EpochCallback = Callable[[str, Run], None]
+RunCallback = Callable[[str, Run], None]
 """Called after each run, with a line that says which it was."""
 
 
@@ -93,7 +93,7 @@ class Study(ABC):
     def run(
         self,
         folder: Folder | None = None,
-        progress: EpochCallback | None = None,
+        progress: RunCallback | None = None,
         ranks: Ranks | None = None,
     ) -> Self:
         """Make the runs, which `ranks` share. Those kept under `folder` are not made again."""
@@ -158,7 +158,7 @@ class Study(ABC):
         for name in [*(self.brief if brief else self.full), *further]:
             heading, form = _SHOWN.get(name, (name, "{:.4g}"))
             spreads = summary.get(f"{name}_sd") if name not in _WITHOUT_SPREAD else None
-            cells[heading] = ["-" if pd.isna(mean) else form.format(mean) for mean in summary[name]]
+            cells[heading] = [cell(mean, form) for mean in summary[name]]
             if spreads is not None:
                 cells[heading] += ["" if pd.isna(sd) else f" ± {sd:.2g}" for sd in spreads]
         return cells
@@ -179,7 +179,7 @@ class Study(ABC):
         """Write the summary, the runs and the report. `source` names the data in them."""
         paths = [Path(folder) / name for name in self.files]
         if any(map(os.path.lexists, paths)) and not (overwrite or self.is_saved_in(folder)):
-            raise InputError(f"{folder} holds another study; pass overwrite=True to replace it")
+            raise InputError(f"{folder} holds another study; pass `overwrite=True` to replace it")
         summary = self.summary().astype(object)
         rows = summary.where(summary.notna(), None).to_dict("records")
         for row, entry in zip(rows, self.finished, strict=True):

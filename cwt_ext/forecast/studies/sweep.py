@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.evaluation.noise import Ratio
 from cwt_ext.forecast.forecaster import Names
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.recurrent import Recurrent
 from cwt_ext.forecast.report import Page
-from cwt_ext.forecast.studies.noise import Ratio
 from cwt_ext.forecast.studies.pages import sweep_page
 from cwt_ext.forecast.studies.runs import Scorer
 from cwt_ext.forecast.studies.study import Entry, Study
@@ -136,7 +136,7 @@ class Sweep(Study):
         return np.array([run["scores"]["validation_rmse"] for run in self.runs_of(entry)])
 
     def _page(self, source: str) -> Page:
-        return sweep_page(self, source)
+        return sweep_page(self, source, self.best)
 
 
 def _settings_of(model: str) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 Blocks = Sequence[Sequence[float]]
 """For each block of time, the sum of squared errors and their number."""
@@ -51,20 +52,25 @@ class Ratio:
         return "worse" if self.low > 1 else "better" if self.high < 1 else "within noise"
 
 
-def block_errors(backtest: pd.DataFrame, counted: np.ndarray) -> Blocks:
-    """Cut the origins into blocks, and sum the squared errors of the `counted` rows in each."""
+def time_blocks(backtest: pd.DataFrame) -> np.ndarray:
+    """Cut the origins into blocks of a few horizons or more, and give each row's block."""
     origin, origins = pd.factorize(backtest["origin"], sort=True)
-    overlap = len(backtest[["origin", "step"]].drop_duplicates()) / backtest["time"].nunique()
+    step = backtest["step"].to_numpy()
+    pairs = np.count_nonzero(np.bincount(origin * (step.max() + 1) + step))
+    overlap = pairs / backtest["time"].nunique()
     count = int(np.clip(len(origins) // (_HORIZONS_PER_BLOCK * overlap), 1, _MOST_BLOCKS))
-    block = (origin * count // len(origins))[counted]
-    squares = (backtest["forecast"] - backtest["actual"]).to_numpy()[counted] ** 2
-    sums = [np.bincount(block, weights, minlength=count) for weights in (squares, None)]
+    return origin * count // len(origins)
+
+
+def block_errors(block: np.ndarray, errors: ArrayLike) -> Blocks:
+    """Sum the squared errors of the rows in each block."""
+    sums = [np.bincount(block, weights) for weights in (np.square(errors), None)]
     return np.stack(sums, axis=1).tolist()
 
 
 def ratio(model: Sequence[Blocks], reference: Sequence[Blocks]) -> Ratio:
     """Each side has the blocks of each of its seeds. One seed counts as having no spread."""
-    sides = [np.array(side, float) for side in (model, reference)]
+    sides = [np.array(side, float).reshape(len(side), -1, 2) for side in (model, reference)]
     sides = [side[:, side[0, :, 1] > 0] for side in sides]
     if not (blocks := sides[0].shape[1]):
         return Ratio(math.nan, math.nan, math.nan)
