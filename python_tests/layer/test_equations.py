@@ -57,7 +57,9 @@ def test_each_gate_reads_exactly_the_units_that_are_no_faster(monkeypatch):
     periods = torch.tensor([2, 1, 1, 4, 4, 4, 2])
     x, h = torch.randn(1, 2).double(), torch.randn(1, 7).double()
     for gate in range(4):
-        monkeypatch.setattr(reference, "activate", lambda _, sums, c, gate=gate: (sums[gate], c))
+        monkeypatch.setattr(
+            reference, "activate", lambda _, x, h, __, c, gate=gate: ((x + h)[gate], c)
+        )
         jacobian = torch.autograd.functional.jacobian(
             lambda h: reference.step(layer.layer_config, layer.all_weights[0], 4, x, h, h)[0], h
         )
