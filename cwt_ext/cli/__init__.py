@@ -7,10 +7,12 @@ import typer
 
 from cwt_ext.cli.attention import attention
 from cwt_ext.cli.compare import compare
+from cwt_ext.cli.explain import explain
 from cwt_ext.cli.fit import demo, fit
 from cwt_ext.cli.forecast import forecast
 from cwt_ext.cli.info import info
 from cwt_ext.cli.inspect import inspect
+from cwt_ext.cli.score import score
 from cwt_ext.cli.sweep import sweep
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
@@ -21,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, info, inspect, fit, forecast, compare, sweep, attention):
+for command in (demo, info, inspect, fit, forecast, score, explain, compare, sweep, attention):
     app.command()(command)
 
 

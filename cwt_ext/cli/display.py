@@ -1,8 +1,9 @@
 """What the commands show in a terminal. Users' text is never read as markup."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 from rich import box, progress
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cwt_ext.cli.wording import for_terminal
-from cwt_ext.forecast.report.cells import score_notes, score_table, target_table
+from cwt_ext.forecast.report import cells
 from cwt_ext.forecast.training.loop import Epoch, EpochCallback
 from cwt_ext.forecast.training.ranks import launched_rank
 
@@ -24,7 +25,8 @@ def console(stderr: bool = False, any_rank: bool = False) -> Console:
 
 
 def say(*lines: str) -> None:
-    console().print(*map(for_terminal, lines), sep="\n", soft_wrap=True)
+    if lines:
+        console().print(*map(for_terminal, lines), sep="\n", soft_wrap=True)
 
 
 @contextmanager
@@ -67,28 +69,51 @@ def show_results(metrics: dict[str, Any]) -> None:
         f"Window {metrics['window']}, horizon {metrics['horizon']}, season {metrics['season']}. "
         f"Back-test from {test['start']} to {test['end']}."
     )
-    show_scores(metrics)
+    _show_scores(metrics)
 
 
-def show_scores(metrics: dict[str, Any]) -> None:
+def show_new_scores(metrics: dict[str, Any]) -> None:
+    """`metrics` is what `Forecaster.score` gives, with the source and its notes."""
+    scored = metrics["scored"]
+    say(f"{metrics['source']}: new rows from {scored['start']} to {scored['end']}")
+    say(*(f"- {note}" for note in metrics["notes"]))
+    _show_scores(metrics)
+    say("", metrics["drift"]["verdict"])
+
+
+def show_drivers(explanation: dict[str, Any]) -> None:
+    for target, drivers in explanation["targets"].items():
+        say(f"What drives the forecast of {target}:")
+        show_table(cells.driver_table(target, cells.leading_drivers(drivers)), labels=4)
+        say("")
+    say(cells.DRIVER_NOTE)
+
+
+def show_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, indent=1, allow_nan=False))
+
+
+def _show_scores(metrics: dict[str, Any]) -> None:
     targets = metrics["targets"]
     if len(targets) <= _MOST_TARGETS_SHOWN:
         for name, scores in targets.items():
             say("", f"{name}: {scores['points']:,} points scored")
-            show_table(score_table(metrics["model"], scores))
+            show_table(cells.score_table(metrics["model"], scores))
             say(scores["verdict"])
     if len(targets) > 1:
         say("", f"All {len(targets)} targets")
-        show_table(target_table(targets))
+        show_table(cells.target_table(targets), labels=2)
         say(metrics["verdict"])
-    say("", *score_notes(metrics))
+    say("", *cells.score_notes(metrics))
 
 
-def show_table(cells: pd.DataFrame, labels: int = 1) -> None:
+def show_table(rows: pd.DataFrame, labels: int = 1) -> None:
     """Cells already formatted. The first `labels` columns are text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for place, heading in enumerate(cells.columns):
-        table.add_column(heading, justify="left" if place < labels else "right", overflow="fold")
-    for row in cells.itertuples(index=False):
+    for place, heading in enumerate(rows.columns):
+        side: Literal["left", "right"] = "left" if place < labels else "right"
+        is_short_name = not place and rows[heading].str.len().max() <= 24
+        table.add_column(heading, justify=side, overflow="fold", no_wrap=is_short_name)
+    for row in rows.itertuples(index=False):
         table.add_row(*map(for_terminal, row))
     console().print(table)

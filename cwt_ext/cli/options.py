@@ -10,6 +10,8 @@ from cwt_ext.cli.groups import option_group
 File = Annotated[Path, typer.Argument(help="CSV or other text, a workbook, or Parquet.")]
 Target = Annotated[list[str], typer.Option(metavar="COL", help="Column to forecast. Repeatable.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results.")]
+ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of cwt fit.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
 
 

@@ -1,7 +1,7 @@
 """The forecaster: tables in, tables out."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,8 +18,11 @@ from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.future import extend
 from cwt_ext.forecast.data.schema import Schema, choose_schema, require_columns
 from cwt_ext.forecast.data.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
+from cwt_ext.forecast.evaluation.drift import drift
+from cwt_ext.forecast.evaluation.drivers import find_drivers
 from cwt_ext.forecast.evaluation.frames import forecast_frame
 from cwt_ext.forecast.evaluation.intervals import Calibration
+from cwt_ext.forecast.evaluation.scores import score
 from cwt_ext.forecast.models import Model, Task, model_class
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.loop import Epoch, EpochCallback
@@ -105,6 +108,9 @@ class Forecaster:
             "split": _describe_split(tidy, parts),
             "training_windows": len(train),
             "validation_rmse": float(np.sqrt(np.nanmean(error**2))),
+            "validation_rmse_by_target": np.ma.sqrt(
+                np.ma.masked_invalid(error**2).mean(axis=(0, 1))
+            ).tolist(),
             "updated": False,
         }
         test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
@@ -138,7 +144,9 @@ class Forecaster:
         _follow_rank_zero(fitted.model, run.ranks)
         return self
 
-    def predict(self, table: pd.DataFrame, future: pd.DataFrame | None = None) -> pd.DataFrame:
+    def predict(
+        self, table: pd.DataFrame | Table, future: pd.DataFrame | None = None
+    ) -> pd.DataFrame:
         """The `horizon` steps after the table's last row; for a soft sensor, every row it can.
 
         Inputs known ahead come from `future`, or from last rows whose other columns are empty.
@@ -158,7 +166,7 @@ class Forecaster:
         check_windows(data, origins)
         return self._as_frame(data, origins, scored=False)
 
-    def backtest(self, table: pd.DataFrame) -> pd.DataFrame:
+    def backtest(self, table: pd.DataFrame | Table) -> pd.DataFrame:
         """Forecast from every origin whose horizon lies after the rows that the model has seen.
 
         There is a row per origin, step and target that has a reading. `score` sums it up.
@@ -175,6 +183,26 @@ class Forecaster:
                 f"and {self.fitted.schema.window} rows before it"
             )
         return frame
+
+    def score(
+        self, table: pd.DataFrame | Table, *, reference: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """`score(backtest(table))` and `describe()`, and under `drift` whether the error has grown.
+
+        Drift is measured from `reference`, which is earlier scores; else from the validation rows.
+        """
+        backtest, described = self.backtest(table), self.describe()
+        scored = {"start": str(backtest["time"].min()), "end": str(backtest["time"].max())}
+        found = drift(backtest, described, reference)
+        return {**score(backtest), **described, "scored": scored, "drift": found}
+
+    def explain(self, table: pd.DataFrame | Table) -> dict[str, Any]:
+        """Which inputs move the forecasts over `table`, which way and at what lag; plain JSON."""
+        schema = self.fitted.schema
+        data = Dataset(as_table(table, like=schema.reading), schema, self.settings.torch_device)
+        origins = data.at_time_of_day(data.estimable(), self.settings.origin_time)
+        origins = origins[origins + schema.horizon < data.stop[origins]]
+        return find_drivers(self.fitted.model, data, origins)
 
     def describe(self) -> dict[str, Any]:
         """The task, the columns' roles, the split, the choices and the losses, as plain JSON."""
@@ -236,7 +264,7 @@ class Forecaster:
             raise storage.damaged(folder, cause) from error
         return forecaster
 
-    def _with_targets(self, table: pd.DataFrame) -> Dataset:
+    def _with_targets(self, table: pd.DataFrame | Table) -> Dataset:
         schema = self.fitted.schema
         tidy = as_table(table, like=schema.reading)
         require_columns(tidy, [column.name for column in schema.targets], "a target")

@@ -59,13 +59,19 @@ def run_pipeline(
     with display.training_progress("Training") as progress:
         forecaster.fit(table, **roles, progress=progress, run=run)
     run.claim_results()
-    run.ranks.on_rank_zero(lambda: _write_results(forecaster, table, out, source, notes, display))
+    # Only rank zero scores, and a back-test is too large to send to the others.
+    results: list[tuple[pd.DataFrame, dict[str, Any]]] = []
+    run.ranks.on_rank_zero(
+        lambda: results.append(_write_results(forecaster, table, out, source, notes, display))
+    )
 
     if update:
         with display.training_progress("Updating") as progress:
             forecaster.update(table, progress=progress, run=run)
         run.ranks.on_rank_zero(lambda: forecaster.save(out, overwrite=True))
         display.say("After scoring, the model was brought up to date on the newest rows.")
+    # Last, since it opens with the saved model's forecast.
+    run.ranks.on_rank_zero(lambda: _write_report(out, forecaster, table, *results[0]))
     display.say(f"Saved the model, {METRICS}, {BACKTEST} and {REPORT} in {out}")
 
 
@@ -76,7 +82,7 @@ def _write_results(
     source: str,
     notes: list[str],
     display: Display,
-) -> None:
+) -> tuple[pd.DataFrame, dict[str, Any]]:
     backtest = forecaster.backtest(table)
     metrics = {"source": source, **score(backtest), **forecaster.describe(), "notes": notes}
     display.show_results(metrics)
@@ -89,8 +95,14 @@ def _write_results(
         path.write_text(json.dumps(metrics, indent=1, allow_nan=False) + "\n", encoding="utf-8")
     with replacing(out / BACKTEST) as path:
         write_csv(backtest, path)
+    return backtest, metrics
+
+
+def _write_report(
+    out: Path, forecaster: Forecaster, table: pd.DataFrame, backtest: pd.DataFrame, metrics: Any
+) -> None:
     with replacing(out / REPORT) as path:
-        write_report(path, table, backtest, metrics)
+        write_report(path, forecaster, table, backtest, metrics)
 
 
 def require_room_for_results(
@@ -105,6 +117,17 @@ def require_room_for_results(
         raise InputError(
             f"{out} already holds {', '.join(taken)}; choose another --out, or add --overwrite"
         )
+
+
+def saved_metrics(out: Path, forecaster: Forecaster) -> dict[str, Any] | None:
+    """The scores that `cwt fit` left in `out`, unless another model has taken its place."""
+    described = forecaster.describe()
+    try:
+        metrics: dict[str, Any] = json.loads((out / METRICS).read_bytes())
+        same = all(metrics[key] == described[key] for key in ("model", "horizon", "split"))
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return metrics if same else None
 
 
 def holds_results_of(out: Path, source: str) -> bool:

@@ -6,9 +6,11 @@ from html.parser import HTMLParser
 import numpy as np
 import pandas as pd
 import pytest
+from forecast_cases import fleet, plant
 
 from cwt_ext.forecast import Forecaster, score
 from cwt_ext.forecast.report import Line, Page, dot_chart, line_chart, write_report
+from cwt_ext.tables import as_table
 
 HOSTILE = '二次风温 <img src=x onerror="alert(1)"></svg>{{7*7}}'
 ROWS = np.arange(400)
@@ -32,11 +34,12 @@ class Parsed(HTMLParser):
         self.texts.append(text.strip())
 
 
-def report(tmp_path, table, target="y", series=None, **settings):
+def report(tmp_path, table, target="y", series=None, known=(), **settings):
     model = Forecaster(**{"window": 24, "model": "ridge"} | settings)
-    backtest = model.fit(table, target, series=series).backtest(table)
+    backtest = model.fit(table, target, series=series, known=known).backtest(table)
+    path = tmp_path / "report.html"
     write_report(
-        path := tmp_path / "report.html", table, backtest, score(backtest) | model.describe()
+        path, model, as_table(table, series=series), backtest, score(backtest) | model.describe()
     )
     return Parsed(path), backtest
 
@@ -116,3 +119,37 @@ def test_dots_show_each_value_and_the_mean(tmp_path):
     page.charts(chart)
     page.write(tmp_path / "page.html")
     assert "<i>" in Parsed(tmp_path / "page.html").texts
+
+
+def test_it_opens_with_the_coming_forecast_then_the_verdict_and_the_drivers(tmp_path):
+    table = plant()
+    page, _ = report(tmp_path, table, horizon=6)
+    places = [
+        page.texts.index(t) for t in ("What is coming", "How far to trust it", "What drives it")
+    ]
+    assert places == sorted(places)
+    coming = Forecaster(24, 6, model="ridge").fit(table, "y").predict(table)
+    peak = coming.loc[coming["forecast"].idxmax()]
+    opening = " ".join(page.texts[places[0] : places[1]])
+    assert re.search(rf"highest is {peak['forecast']:.1f} .*? for {peak['time']:%F %R}", opening)
+    assert {"lead", "2 steps"} <= set(page.texts[places[2] :])
+
+
+def test_a_forecast_that_cannot_be_made_is_explained(tmp_path):
+    page, _ = report(tmp_path, fleet(), series="site", known="plan")
+    assert any(text.startswith("No forecast: 'plan' is known ahead") for text in page.texts)
+    assert {"north", "south"} <= set(page.texts)
+
+
+def test_many_series_have_a_total_a_table_the_largest_and_the_worst(tmp_path):
+    parts = [HOURLY.assign(y=(20 + WAVE) * size, site=f"s{size}") for size in range(1, 13)]
+    parts[1] = parts[1].assign(y=np.where(ROWS < 320, parts[1]["y"], 60 + 0.01 * WAVE))
+    parts[2] = parts[2][:-5]  # it has stopped, so its forecast is for other times
+    table = pd.concat(parts)
+    page, _ = report(tmp_path, table, series="site")
+    coming = Forecaster(24, model="ridge").fit(table, "y", series="site").predict(table)
+    total = coming.loc[coming["series"] != "s3", "forecast"].sum()
+    assert any(f"total of 11 series is {total:.4g} for" in text for text in page.texts)
+    names = [text for text in page.texts if re.fullmatch(r"s\d+", text)]
+    assert names[:5] == ["s12", "s11", "s10", "s9", "s2"]
+    assert len(set(names[8:])) == 12

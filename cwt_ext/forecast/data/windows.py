@@ -1,7 +1,7 @@
 """A scaled table as tensors, and the windows gathered from it batch by batch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -89,6 +89,24 @@ class Windows:
     def actual(self, origins: Tensor) -> Tensor:
         """What happened: (origins, steps, targets), NaN where there is no reading."""
         return _take(self.targets, origins[:, None] + self._leads)
+
+    def excerpts(self, origins: Tensor) -> tuple["Windows", Tensor]:
+        """For each origin, a copy of all the rows that a model reads; and the origins in them."""
+        before = max(self.layout.window, self.layout.season) - 1
+        offsets = torch.arange(-before, self.layout.horizon + 1, device=self.device)
+        rows = torch.maximum(origins[:, None] + offsets, self.start[origins, None])
+        moved = torch.arange(len(origins), device=self.device) * len(offsets) + before
+
+        def rebased(marks: Tensor) -> Tensor:
+            return (moved + (marks[origins] - origins).clamp(-before)).repeat_interleave(
+                len(offsets)
+            )
+
+        copies = {
+            name: getattr(self, name)[rows.flatten()] for name in ("inputs", "targets", "latest")
+        }
+        copies |= {"start": rebased(self.start), "earliest": rebased(self.earliest)}
+        return replace(self, **copies), moved
 
     def chunks(self, origins: Tensor) -> Iterator[Tensor]:
         """Cut `origins` into pieces whose windows take a few megabytes."""

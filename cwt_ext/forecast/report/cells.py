@@ -18,6 +18,12 @@ SHOWN = {
     "direction": ("direction", "{:.0%}"),
     "large_change_rmse": ("large changes", "{:.4g}"),
 }
+DRIVER_NOTE = (
+    "Share: how far the forecast moves when the input is swapped for its values at another time. "
+    "Lag: from the reading that counts most to the time forecast. This is what the model leans "
+    "on, which need not be the cause; inputs that move together can stand in for one another."
+)
+_MOST_DRIVERS = 12
 
 
 def cell(value: float | None, form: str = "{:.4g}") -> str:
@@ -60,6 +66,37 @@ def against(scores: Scores, simple_rmse: float) -> dict[str, str]:
     }
 
 
+def leading_drivers(drivers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The largest, with the rest summed in one row."""
+    if len(drivers) <= _MOST_DRIVERS:
+        return drivers
+    leading, rest = drivers[: _MOST_DRIVERS - 1], drivers[_MOST_DRIVERS - 1 :]
+    others = {"input": f"({len(rest):,} others)", "share": sum(each["share"] for each in rest)}
+    return [*leading, dict.fromkeys(rest[0]) | others]
+
+
+def driver_table(target: str, drivers: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "input": driver["input"] + " (its own past)" * (driver["input"] == target),
+            "share": f"{driver['share']:.0%}",
+            "when it rises by 1, the forecast": _effect(driver),
+            "lag": "" if driver["lag"] is None else counted(driver["lag"], "step"),
+        }
+        for driver in drivers
+    )
+
+
+def _effect(driver: Mapping[str, Any]) -> str:
+    if labels := driver["labels"]:
+        high, low = max(labels, key=labels.get), min(labels, key=labels.get)
+        return f"is {number(labels[high] - labels[low], 3)} higher with {high!r} than with {low!r}"
+    if driver["direction"] in ("up", "down"):
+        verb = "rises" if driver["direction"] == "up" else "falls"
+        return f"{verb} by {number(abs(driver['slope']), 3)}"
+    return "may rise or fall" if driver["direction"] else ""
+
+
 def score_notes(metrics: Mapping[str, Any]) -> list[str]:
     notes = [
         "Direction is the share of moves called right, and large changes the RMSE on the largest "
@@ -69,6 +106,8 @@ def score_notes(metrics: Mapping[str, Any]) -> list[str]:
         notes.append(
             "A soft sensor is judged against the mean: the other simple forecasts read the target."
         )
+    if metrics.get("not_backtested"):
+        notes.insert(0, metrics["not_backtested"])
     if metrics["zero_actuals"]:
         notes.append(f"MAPE leaves out {metrics['zero_actuals']:,} readings of zero.")
     return notes

@@ -6,7 +6,7 @@ import pandas as pd
 
 from cwt_ext.forecast.report import Line, Page, dot_chart, line_chart
 from cwt_ext.forecast.report.charts import Chart
-from cwt_ext.forecast.report.fit_report import task_facts
+from cwt_ext.forecast.report.fit_report import subject, task_facts
 from cwt_ext.forecast.studies.study import Entry, Study
 
 _MOST_LINES = 6
@@ -70,10 +70,8 @@ def sweep_page(study: Study, source: str, best: Entry) -> Page:
     return page
 
 
-def _opening(study: Study, subject: str, source: str, highlight: int) -> Page:
-    targets = study.task["columns"]["targets"]
-    named = ", ".join(targets) if len(targets) <= 3 else f"{len(targets)} targets"
-    page = Page(f"{subject} for {named}", source)
+def _opening(study: Study, title: str, source: str, highlight: int) -> Page:
+    page = Page(f"{title} for {subject(study.task['columns']['targets'])}", source)
     page.bullets(study.findings())
     page.table(study.table(), labels=len(study.entries[0].labels), highlight=highlight)
     seeds = f"{study.seeds} for a model that draws random numbers; ± is their standard deviation"

@@ -1,0 +1,108 @@
+"""`score` on a growing table, and the commands of the daily routine."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from forecast_cases import plant, rmse, small
+
+from cwt_ext.cli import main
+from cwt_ext.forecast import InputError, score
+from cwt_ext.forecast.evaluation.drift import drift
+
+GROWN = plant(1000)
+
+
+def disturbed(rows, column="y"):
+    """The last `rows` have noise that nothing can forecast."""
+    noise = np.random.default_rng(1).normal(0, 8, 1000)
+    return GROWN.assign(**{column: GROWN[column] + noise * (np.arange(1000) >= 1000 - rows)})
+
+
+@pytest.fixture(scope="module")
+def model():
+    return small(model="linear").fit(GROWN[:700], "y").update(GROWN[:700])
+
+
+def test_only_new_rows_are_scored(model):
+    scores = model.score(GROWN)
+    assert scores["points"] == 300
+    assert scores["scored"] == {"start": str(GROWN.index[700]), "end": str(GROWN.index[-1])}
+    assert scores["rmse"] == pytest.approx(rmse(model.backtest(GROWN)))
+    assert scores["drift"]["drifted"] is False
+    with pytest.raises(InputError, match="nothing to back-test"):
+        model.score(GROWN[:700])
+
+
+def test_drift_is_found(model):
+    assert model.score(disturbed(300))["drift"]["drifted"]
+
+
+@pytest.mark.parametrize(
+    ("errors", "since"),
+    [
+        ([1.0] * 300 + [2.0] * 100, "300"),
+        ([2.0] * 400, "0"),
+        ([1.4] * 400, None),
+        ([2.0] * 4, None),
+    ],
+)
+def test_older_rows_dilute_no_drift_and_a_few_bad_ones_are_none(errors, since):
+    rows = pd.DataFrame(
+        {"origin": range(len(errors)), "target": "y", "actual": 0, "forecast": errors}
+    )
+    found = drift(rows, {}, {"targets": {"y": {"rmse": 1}}})["targets"]["y"]
+    assert (found["since"] if found["drifted"] else None) == since
+
+
+def test_drift_is_measured_from_the_reference(model):
+    noisy = disturbed(300)
+    assert not model.score(noisy, reference=score(model.backtest(noisy)))["drift"]["drifted"]
+    with pytest.raises(InputError, match="result of score"):
+        model.score(noisy, reference={"rmse": 1})
+
+
+def test_a_large_target_hides_no_drift_of_a_small_one():
+    def with_large(table):
+        return table.assign(large=1000 * GROWN["lead"])
+
+    model = small(model="linear").fit(with_large(GROWN[:700]), ["large", "y"])
+    found = model.score(with_large(disturbed(300)))["drift"]
+    assert {name: t["drifted"] for name, t in found["targets"].items()} == {
+        "large": False,
+        "y": True,
+    }
+    assert "'y' has drifted" in found["verdict"]
+
+
+@pytest.mark.slow
+def test_the_commands(tmp_path, monkeypatch, capsys):
+    def cwt(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return output.out if status != 1 else output.err
+
+    monkeypatch.chdir(tmp_path)
+    GROWN[:700].to_csv("plant.csv")
+    cwt("fit plant.csv --target y --model linear --window 12 --out run")
+    saved = {path: path.read_bytes() for path in Path("run").iterdir()}
+    fitted = json.loads(saved[Path("run/metrics.json")])
+
+    GROWN.to_csv("plant.csv")
+    scores = json.loads(cwt("score run plant.csv --json --strict"))
+    assert scores.keys() >= fitted.keys() and scores["points"] == 300
+    assert scores["drift"]["targets"]["y"]["usual_rmse"] == fitted["rmse"]
+
+    disturbed(300).to_csv("plant.csv")
+    assert "has drifted" in cwt("score run plant.csv --strict --report pages/today.html", 3)
+    assert "has drifted" in Path("pages/today.html").read_text(encoding="utf-8")
+    assert "--overwrite" in cwt("score run plant.csv --report pages/today.html", 1)
+    assert ".html" in cwt("score run plant.csv --report plant.csv --overwrite", 1)
+
+    assert "2 steps" in cwt("explain run plant.csv")
+    assert "lead" in json.loads(cwt("explain run plant.csv --json"))["importance"]
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == saved
