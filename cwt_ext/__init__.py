@@ -7,11 +7,30 @@ from cwt_ext._after_import import import_after
 from cwt_ext._pickle_names import register_moved_modules
 
 if TYPE_CHECKING:
-    from cwt_ext.nn import CWTLSTM, ClockworkRNN, State, TemporalPatternAttention
+    from cwt_ext.nn import (
+        CWTLSTM,
+        GRU,
+        LSTM,
+        RNN,
+        ClockworkRNN,
+        State,
+        TemporalPatternAttention,
+        accelerate,
+    )
     from cwt_ext.onnx import export_onnx
 
 __version__ = "0.1.0"
-__all__ = ["CWTLSTM", "ClockworkRNN", "State", "TemporalPatternAttention", "export_onnx"]
+__all__ = [
+    "CWTLSTM",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "ClockworkRNN",
+    "State",
+    "TemporalPatternAttention",
+    "accelerate",
+    "export_onnx",
+]
 
 
 # Names load on first use, so that commands which need no torch start without it.

@@ -1,7 +1,10 @@
 """Every private name of torch's that the package uses, each with the reason why."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +57,34 @@ def evaluated_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import Dynamo and so take seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def outside_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.disable`, unless that would import Dynamo, which then cannot be tracing."""
+    return _disabled(function) if "torch._dynamo" in sys.modules else function
+
+
+@cache
+def _disabled(function: _Function) -> _Function:
+    return torch.compiler.disable(function)
+
+
+def rnn_weights(layer: torch.nn.RNNBase) -> list[Any]:
+    """The weights that torch's own `forward` would read. Its check of them takes microseconds."""
+    weights, parameters = layer._flat_weights, layer._parameters
+    if not all(map(is_, weights, map(parameters.get, layer._flat_weights_names))):
+        layer._update_flat_weights()
+    return layer._flat_weights
+
+
+def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """A module's entry in the metadata. The public way to it is a hook, which old pickles lack."""
+    return getattr(state_dict, "_metadata", {}).get(prefix[:-1], {})
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether `tensor` was changed in place since it was made."""
+    return tensor._version > 0
 
 
 @contextmanager

@@ -15,7 +15,7 @@ def gradients(
 ) -> list[Tensor | None]:
     """Return the `wanted` gradients of input, h0, c0 and weights, differentiable in grad mode."""
     differentiable = torch.is_grad_enabled()
-    arguments: list[Any] = [call.input, call.h0, call.c0, *call.weights]
+    arguments: list[Any] = [*call.operands]
     with torch.enable_grad(), without_autocast(call.input.device):
         # An alias of each keeps apart arguments that are tied, or computed from one another.
         aliases = {

@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from cwt_ext.backends.types import Call, Cell, LayerConfig, Result
+from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
 
 
-def run(call: Call) -> Result:
+def run(call: Call, timing: Timing | None = None) -> Result:
     config = call.config
     packed = call.batch_sizes is not None
     xs = (
@@ -26,10 +26,19 @@ def run(call: Call) -> Result:
         weights = weights_of(call, direction)
         h, c = h0[direction], c0[direction]
         ys = list(xs)
+        if timing is not None:
+            times, restarts = timetable(timing, xs, reverse=direction == 1)
         for position in reversed(range(len(xs))) if direction else range(len(xs)):
             rows = len(xs[position])  # packed rows that are too short for it keep their state
-            time = call.clock + position + 1
-            ys[position], new_c = step(config, weights, time, xs[position], h[:rows], c[:rows])
+            x, old_h, old_c = xs[position], h[:rows], c[:rows]
+            if timing is None:
+                time = call.clock + position + 1
+                ys[position], new_c = step(config, weights, time, x, old_h, old_c)
+            else:
+                fresh = restarts[position][:rows, None]
+                old_h, old_c = old_h.masked_fill(fresh, 0), old_c.masked_fill(fresh, 0)
+                own_times = times[position][:rows]
+                ys[position], new_c = step_rows(config, weights, own_times, x, old_h, old_c)
             h, c = torch.cat([ys[position], h[rows:]]), torch.cat([new_c, c[rows:]])
         outputs.append(torch.cat(ys) if packed else torch.stack(ys))
         h_n.append(h)
@@ -65,6 +74,36 @@ def step(
     return torch.cat([h for h, _ in states], 1), torch.cat([c for _, c in states], 1)
 
 
+def step_rows(
+    config: LayerConfig, weights: Sequence[Tensor], times: Tensor, x: Tensor, h: Tensor, c: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Advance each row to its own time."""
+    groups = zip(config.periods, config.group_sizes, strict=True)
+    fires = torch.cat(
+        [(times % period == 0)[:, None].expand(-1, size) for period, size in groups], 1
+    )
+    new_h, new_c = step(config, weights, 0, x, h, c)  # every group fires at time 0
+    return new_h.where(fires, h if config.hold else 0), new_c.where(fires, c if config.hold else 0)
+
+
+def timetable(
+    timing: Timing, xs: Sequence[Tensor], reverse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """For each position: every row's time, and whether its state is zeroed before the step."""
+    rows = torch.arange(len(xs[0]), device=xs[0].device)
+    never = rows < 0
+    resets = [never] * len(xs) if timing.resets is None else [*timing.resets.to(rows.device)]
+    time = timing.clocks.to(rows.device).expand(len(rows))
+    if timing.align_end:  # the last step that this direction takes is at time 0
+        time = time - (1 if reverse else sum(rows < len(x) for x in xs))
+    times = []
+    for reset in resets:
+        time = time.masked_fill(reset, 0) + 1
+        times.append(time)
+    # Going backwards, a row leaves an episode after that episode's first step.
+    return times, [*resets[1:], never] if reverse else resets
+
+
 def activate(
     cell: Cell, from_x: Tensor, from_h: Tensor, h: Tensor, c: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -89,7 +128,6 @@ def connect(result: Result, call: Call) -> Result:
     """Give every argument a gradient, of zeros if it was never read."""
     if 1 in call.config.periods:  # then something reads each of them on the first step
         return result
-    arguments = (call.input, call.h0, call.c0, *call.weights)
-    zero = sum(argument[:0].sum() for argument in arguments if argument is not None)
+    zero = sum(operand[:0].sum() for operand in call.operands if operand is not None)
     output, h_n, c_n = result
     return Result(output + zero, h_n + zero, None if c_n is None else c_n + zero)

@@ -1,9 +1,11 @@
 """What every backend is asked to compute: one clockwork layer, in one or both directions."""
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.nn import Parameter
 
 Cell = Literal["lstm", "gru", "tanh", "relu"]  # the GRU takes only periods of 1
 
@@ -31,6 +33,10 @@ class LayerConfig(NamedTuple):
         }
 
 
+#: The classes whose values the kernels can read from memory.
+IN_MEMORY = frozenset({Tensor, Parameter, NoneType})
+
+
 class Call(NamedTuple):
     """The arguments of one layer. Tensors may have any strides."""
 
@@ -45,6 +51,19 @@ class Call(NamedTuple):
     @property
     def batch(self) -> int:
         return self.input.shape[1] if self.batch_sizes is None else int(self.batch_sizes[0])
+
+    @property
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """What has a gradient: the input, h0, c0 and the weights."""
+        return (self.input, self.h0, self.c0, *self.weights)
+
+
+class Timing(NamedTuple):
+    """Takes the place of a call's clock where its rows or directions do not keep one time."""
+
+    clocks: Tensor  # (batch,), or 0-d for all rows
+    resets: Tensor | None = None  # (steps, batch): the row starts afresh before this step
+    align_end: bool = False  # every group fires on each row's last step; excludes the other two
 
 
 class Result(NamedTuple):

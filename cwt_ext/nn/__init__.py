@@ -2,8 +2,19 @@
 
 import torch  # noqa: F401  (first, since loading it loads this package's modules)
 
+from cwt_ext.nn.acceleration import accelerate
 from cwt_ext.nn.attention import TemporalPatternAttention
 from cwt_ext.nn.clockwork import CWTLSTM, ClockworkRNN
+from cwt_ext.nn.dense import GRU, LSTM, RNN
 from cwt_ext.nn.state import State
 
-__all__ = ["CWTLSTM", "ClockworkRNN", "State", "TemporalPatternAttention"]
+__all__ = [
+    "CWTLSTM",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "ClockworkRNN",
+    "State",
+    "TemporalPatternAttention",
+    "accelerate",
+]

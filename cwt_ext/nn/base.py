@@ -3,31 +3,38 @@
 import math
 from collections.abc import Iterable, Sequence
 from operator import index, itemgetter
-from typing import Any, Literal, get_args, overload
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
+from cwt_ext._torch_compat import state_dict_metadata
 from cwt_ext.backends.selection import Backend
-from cwt_ext.backends.types import Call, Cell, LayerConfig, Result
-from cwt_ext.nn import arguments, inputs
+from cwt_ext.backends.types import Call, Cell, LayerConfig, Timing
+from cwt_ext.nn import arguments, layout, state_dicts
 from cwt_ext.nn.clock import (
     MAX_TIME,
     Clock,
+    advanced,
     checked_clock,
+    is_marked,
+    is_mid_cycle,
     is_traced,
     mark_mid_cycle,
+    refuse_alignment,
     refuse_continuation,
 )
+from cwt_ext.nn.deferred_init import DeferredInit
 from cwt_ext.ops.library import clock_tensor
-from cwt_ext.ops.route import Route, route_for, run_layer
+from cwt_ext.ops.route import route_for
+from cwt_ext.ops.stack import run_stack
 
 Dormancy = Literal["reset", "hold"]
+Alignment = Literal["start", "end"]
 Device = torch.device | str | int | None
 
 
-class ClockworkBase(nn.Module):
+class ClockworkBase(DeferredInit):
     """A stack of clockwork layers with any cell. Subclasses give it torch's signatures."""
 
     proj_size = 0
@@ -47,6 +54,7 @@ class ClockworkBase(nn.Module):
         periods: Iterable[int],
         group_sizes: Iterable[int] | None,
         dormant: Dormancy,
+        align: Alignment,
         backend: Backend,
     ) -> None:
         super().__init__()
@@ -58,6 +66,7 @@ class ClockworkBase(nn.Module):
         arguments.check_flag("batch_first", batch_first)
         arguments.check_dropout(dropout, num_layers)
         arguments.check_choice("dormant", dormant, get_args(Dormancy))
+        arguments.check_choice("align", align, get_args(Alignment))
         arguments.check_choice("backend", backend, get_args(Backend))
         periods, group_sizes = arguments.split_groups(hidden_size, periods, group_sizes)
         directions = 2 if bidirectional else 1
@@ -69,11 +78,14 @@ class ClockworkBase(nn.Module):
         self.batch_first = batch_first
         self.dropout = float(dropout)
         self.bidirectional = bidirectional
+        self.align = align
         self.backend = backend
         self.layer_config = LayerConfig(
             cell, periods, group_sizes, dormant == "hold", bias, directions
         )
         self._cycle = math.lcm(*periods)
+        if align == "end" and self._cycle >= MAX_TIME:
+            raise ValueError("align='end' needs periods whose least common multiple is below 2**61")
 
         rows = hidden_size * (4 if cell == "lstm" else 1)
         self._all_weights: list[list[str]] = []
@@ -94,10 +106,24 @@ class ClockworkBase(nn.Module):
         self._pick_weights = itemgetter(*self._flat_weights_names)
         self.reset_parameters()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain values only, so that `torch.load(weights_only=True)` needs no class but this one.
+        state = super().__getstate__() | {"layer_config": tuple(self.layer_config)}
+        del state["_pick_weights"]
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "design" in state:  # as 0.1.0 pickled it
-            state["layer_config"] = state.pop("design")
-        super().__setstate__(state)
+        config = state.pop("design", None) or state["layer_config"]  # "design" in 0.1.0
+        super().__setstate__({"align": "start"} | state | {"layer_config": LayerConfig(*config)})
+        self._pick_weights = itemgetter(*self._flat_weights_names)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state_dicts.record_periods(self.layer_config, state_dict_metadata(destination, prefix))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if state_dicts.periods_match(self.layer_config, prefix, metadata, errors=rest[-1]):
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     @property
     def design(self) -> LayerConfig:
@@ -122,9 +148,13 @@ class ClockworkBase(nn.Module):
         return [[getattr(self, name) for name in names] for names in self._all_weights]
 
     def reset_parameters(self) -> None:
-        bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+            self._initialise(parameter)
+        self._deferred = any(parameter.is_meta for parameter in self.parameters())
+
+    def _initialise(self, parameter: Tensor) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        nn.init.uniform_(parameter, -bound, bound)
 
     def flatten_parameters(self) -> None:
         """Do nothing: the weights are read afresh on every call, wherever they lie."""
@@ -140,6 +170,7 @@ class ClockworkBase(nn.Module):
             "periods": None,
             "group_sizes": arguments.split_groups(self.hidden_size, self.periods, None)[1],
             "dormant": "reset" if self.layer_config.cell == "lstm" else "hold",
+            "align": "start",
             "backend": "auto",
         }
         changed = [name for name, value in defaults.items() if getattr(self, name, value) != value]
@@ -147,113 +178,66 @@ class ClockworkBase(nn.Module):
         return f"{self.input_size}, {self.hidden_size}{options}"
 
     def _run(
-        self, input: Tensor | PackedSequence, h: Tensor | None, c: Tensor | None, clock: Any
+        self, input: layout.Input, h: Tensor | None, c: Tensor | None, clock: Any, resets: Any
     ) -> tuple[Any, Tensor, Any, Clock | None]:
-        """Return the output, the final h and c, and the clock that continues them.
+        """Return the output, the final h and c, and the clock that continues them."""
+        weights = self._weights()
+        x, batch_sizes, h0, c0, steps, batch = layout.time_major(self, input, h, c, weights[0])
+        route = route_for((x, h0, c0, *weights))
+        if resets is not None:
+            resets = layout.time_major_resets(self, input, resets, batch)
 
-        A streaming step spends about as long here as in the kernels, so the usual case makes
-        few calls, and whatever is rare or an error is decided out of line.
-        """
-        batch_sizes, unbatched = None, False
-        if isinstance(input, PackedSequence):
-            x, batch_sizes = input.data, input.batch_sizes
-            steps, batch, width = inputs.packed_shape(input)
-        else:
-            x = input
-            if not isinstance(x, Tensor) or x.dim() != 3:
-                x, h, c = inputs.add_batch(x, h, c)
-                unbatched = True
-            elif self.batch_first:
-                x = x.transpose(0, 1)
-            steps, batch, width = x.shape
-
-        route = route_for(x)
-        weights = self._weights(route)
-        like, dtype, device = weights[0], x.dtype, x.device
-        if width != self.input_size or steps == 0 or dtype != like.dtype or device != like.device:
-            inputs.check_input(x, steps, self.input_size, like)
-        if h is not None:
-            shape = (len(self._all_weights), batch, self.hidden_size)
-            if h.shape != shape or h.dtype != dtype or h.device != device:
-                inputs.check_state("h0", h, shape, like)
-            if c is not None and (c.shape != shape or c.dtype != dtype or c.device != device):
-                inputs.check_state("c0", c, shape, like)
-
-        if clock is None:
+        cycle = self._cycle
+        aligned = cycle > 1 and self.align == "end"
+        if aligned:
+            self._refuse_all_but_whole_sequences(h, clock, resets)
             clock = 0
-            if h is not None and self._cycle > 1:
+        elif clock is None:
+            clock = 0
+            if h is not None and cycle > 1:
                 refuse_continuation(h, c, self, steps, max(self.periods))
         elif route != "eager" or type(clock) is not int or not 0 <= clock < MAX_TIME:
-            clock = checked_clock(clock, keep_tensor=route == "operator")
+            clock = checked_clock(clock, batch, keep_tensor=route == "operator")
+            if batch_sizes is not None and isinstance(clock, Tensor):
+                clock = layout.reordered(clock, input.sorted_indices)  # type: ignore[union-attr]
 
-        if isinstance(input, PackedSequence):
-            h, c = _reorder(h, input.sorted_indices), _reorder(c, input.sorted_indices)
-        call = Call(self.layer_config, x, batch_sizes, h, c, weights, clock)
-        if self.num_layers == 1:
-            y, h, c = run_layer(call, self.backend, route)
+        start, timing = clock, None
+        if aligned and batch_sizes is None and not self.bidirectional:
+            start = -steps % cycle
+        elif aligned or resets is not None or (isinstance(clock, Tensor) and clock.dim()):
+            start, timing = 0, Timing(clock_tensor(clock), resets, aligned)
+        call = Call(self.layer_config, x, batch_sizes, h0, c0, weights, start)
+        dropout = self.dropout if self.training else 0
+        result = run_stack(call, self.num_layers, dropout, self.backend, route, timing)
+        output, h, c = layout.like_input(self, input, result)
+
+        if aligned:
+            clock = None
+        elif batch_sizes is None:
+            clock = advanced(clock, steps, resets)
         else:
-            y, h, c = self._run_stack(call, route)
-
-        output: Tensor | PackedSequence = y
-        clock = clock + steps  # never in place: a tensor clock belongs to the caller
-        if isinstance(input, PackedSequence):
-            output = PackedSequence(y, *input[1:])
-            h, c = _reorder(h, input.unsorted_indices), _reorder(c, input.unsorted_indices)
-            if torch.compiler.is_compiling() or len(y) != steps * batch:
-                clock = None
-        elif unbatched:
-            output, h, c = y.squeeze(1), h.squeeze(1), None if c is None else c.squeeze(1)
-        elif self.batch_first:
-            output = y.transpose(0, 1)
-
-        if route == "eager":
-            if clock is None or clock % self._cycle:
-                mark_mid_cycle(h, self)
-        elif is_traced(h):
+            clock = advanced(clock, layout.row_lengths(input, steps, batch), resets)  # type: ignore[arg-type]
+            if isinstance(clock, Tensor):
+                clock = layout.reordered(clock, input.unsorted_indices)  # type: ignore[union-attr]
+        if route != "eager" and is_traced(h):
             # An int would be a constant of the next call's graph.
             clock = None if clock is None else clock_tensor(clock)
-        elif clock is None or (isinstance(clock, int) and clock % self._cycle):
-            mark_mid_cycle(h, self)
+        elif cycle > 1:
+            readable = route != "operator" or not isinstance(clock, Tensor)
+            if readable and is_mid_cycle(clock, cycle):
+                mark_mid_cycle(h, self)
         return output, h, c, clock
 
-    def _run_stack(self, call: Call, route: Route) -> Result:
-        config, x, batch_sizes, h0, c0, weights, clock = call
-        count = len(weights) // self.num_layers
-        h_n, c_n = [], []
-        for layer in range(self.num_layers):
-            if layer and self.dropout and self.training:
-                x = _dropout(x, self.dropout, route)
-            own = slice(layer * config.directions, (layer + 1) * config.directions)
-            h, c = None if h0 is None else h0[own], None if c0 is None else c0[own]
-            own_weights = weights[layer * count : (layer + 1) * count]
-            call = Call(config, x, batch_sizes, h, c, own_weights, clock)
-            x, h, c = run_layer(call, self.backend, route)
-            h_n.append(h)
-            if c is not None:
-                c_n.append(c)
-        return Result(x, torch.cat(h_n), torch.cat(c_n) if c_n else None)
+    def _refuse_all_but_whole_sequences(self, h: Tensor | None, clock: Any, resets: Any) -> None:
+        if clock is not None or resets is not None:
+            raise refuse_alignment("it was given resets=" if clock is None else "it has a clock")
+        if h is not None and is_marked(h, self):
+            raise refuse_alignment("it was given its own final state")
 
-    def _weights(self, route: Route) -> Sequence[Tensor]:
-        if route == "eager":
+    def _weights(self) -> Sequence[Tensor]:
+        if not torch.compiler.is_compiling():
             try:
                 return self._pick_weights(self._parameters)
             except KeyError:
                 pass  # parametrized and pruned weights are attributes, not parameters
         return [getattr(self, name) for name in self._flat_weights_names]
-
-
-def _dropout(x: Tensor, share: float, route: Route) -> Tensor:
-    if route != "eager" or not x.is_cpu or share == 1:
-        return nn.functional.dropout(x, share)
-    # The same mask from the same draws, in half the time: torch's CPU dropout can take as long as
-    # the layers on either side of it.
-    kept = torch.rand_like(x, dtype=torch.float64).lt_(1 - share)
-    return x * kept.to(x.dtype).div_(1 - share)
-
-
-@overload
-def _reorder(state: Tensor, rows: Tensor | None) -> Tensor: ...
-@overload
-def _reorder(state: None, rows: Tensor | None) -> None: ...
-def _reorder(state: Tensor | None, rows: Tensor | None) -> Tensor | None:
-    return state if state is None or rows is None else state.index_select(1, rows)

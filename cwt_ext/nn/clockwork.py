@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cwt_ext.backends.selection import Backend
 from cwt_ext.nn import arguments
-from cwt_ext.nn.base import ClockworkBase, Device, Dormancy
-from cwt_ext.nn.clock import Clock, missing_clock
-from cwt_ext.nn.inputs import state_pair
+from cwt_ext.nn.base import Alignment, ClockworkBase, Device, Dormancy
+from cwt_ext.nn.clock import Clock, missing_clock, refuse_alignment
+from cwt_ext.nn.inputs import split_state
 from cwt_ext.nn.state import State
 
 
@@ -25,6 +25,8 @@ class CWTLSTM(ClockworkBase):
         periods: The period of each group. With all periods 1 the layer is `nn.LSTM`.
         group_sizes: The units in each group; by default as even as they can be.
         dormant: Between firings a group's state is zero ("reset") or kept ("hold").
+        align: Whether the clock counts from a sequence's "start", or is set so that every group
+            fires on the last step of each row and direction ("end").
         backend: "native" (the compiled kernels), "stock" (torch's own LSTM per period),
             "reference" (a plain loop), or "auto" for the fastest that can run.
     """
@@ -47,6 +49,7 @@ class CWTLSTM(ClockworkBase):
         periods: Iterable[int] = (1, 2, 1),
         group_sizes: Iterable[int] | None = None,
         dormant: Dormancy = "reset",
+        align: Alignment = "start",
         backend: Backend = "auto",
     ) -> None:
         if proj_size != 0:
@@ -55,7 +58,9 @@ class CWTLSTM(ClockworkBase):
                 "so none could sleep"
             )
         shared = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
-        super().__init__("lstm", *shared, device, dtype, periods, group_sizes, dormant, backend)
+        super().__init__(
+            "lstm", *shared, device, dtype, periods, group_sizes, dormant, align, backend
+        )
 
     def forward(
         self,
@@ -63,27 +68,30 @@ class CWTLSTM(ClockworkBase):
         hx: tuple[Tensor, Tensor] | None = None,
         *,
         clock: Clock | None = None,
+        resets: Tensor | PackedSequence | None = None,
     ) -> tuple[Any, State]:
         """Return the output, laid out like `input`, and the state `(h_n, c_n)`.
 
         Passing that state back continues the sequence exactly. A bare `(h0, c0)` starts a new
-        one, unless `clock` gives the number of steps already consumed.
+        one, unless `clock` gives the steps already consumed, for all rows or for each.
+        Where the (steps, batch) mask `resets` is true, that row starts afresh before the step.
         """
-        h = c = None
-        if hx is not None:
-            h, c = state_pair(hx)
-            if clock is None and isinstance(hx, State):
-                clock = hx.clock
-                if clock is None and self._cycle > 1:
-                    raise missing_clock()
-        output, h, c, clock = self._run(input, h, c, clock)
+        h, c = split_state(hx, pair=True)
+        if clock is None and isinstance(hx, State):
+            clock = hx.clock
+            if clock is None and self._cycle > 1:
+                raise (
+                    missing_clock() if self.align == "start" else refuse_alignment("it got a State")
+                )
+        output, h, c, clock = self._run(input, h, c, clock, resets)
         return output, State((h, c), clock)
 
 
 class ClockworkRNN(ClockworkBase):
     """The Clockwork RNN of Koutník et al., with the arguments and parameters of `nn.RNN`.
 
-    Dormant groups hold their state. `periods`, `group_sizes` and `backend` are as in `CWTLSTM`.
+    Dormant groups hold their state. `periods`, `group_sizes`, `align` and `backend` are as in
+    `CWTLSTM`.
     """
 
     def __init__(
@@ -101,12 +109,13 @@ class ClockworkRNN(ClockworkBase):
         *,
         periods: Iterable[int] = (1, 2, 4, 8),
         group_sizes: Iterable[int] | None = None,
+        align: Alignment = "start",
         backend: Backend = "auto",
     ) -> None:
         arguments.check_choice("nonlinearity", nonlinearity, ("tanh", "relu"))
         shared = (input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
         super().__init__(
-            nonlinearity, *shared, device, dtype, periods, group_sizes, "hold", backend
+            nonlinearity, *shared, device, dtype, periods, group_sizes, "hold", align, backend
         )
         self.nonlinearity = nonlinearity
         self.mode = f"RNN_{nonlinearity.upper()}"
@@ -117,11 +126,11 @@ class ClockworkRNN(ClockworkBase):
         hx: Tensor | None = None,
         *,
         clock: Clock | None = None,
+        resets: Tensor | PackedSequence | None = None,
     ) -> tuple[Any, Tensor]:
         """Return the output, laid out like `input`, and `h_n`.
 
         `hx` starts a new sequence, unless `clock` gives the number of steps already consumed.
+        `clock` and `resets` are as in `CWTLSTM`.
         """
-        if hx is not None and not isinstance(hx, Tensor):
-            raise TypeError(f"hx must be a Tensor, got {type(hx).__name__}")
-        return self._run(input, hx, None, clock)[:2]
+        return self._run(input, *split_state(hx, pair=False), clock, resets)[:2]

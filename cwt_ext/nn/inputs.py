@@ -39,12 +39,39 @@ def check_input(x: Tensor, steps: int, input_size: int, weight: Tensor) -> None:
         raise RuntimeError("Expected sequence length to be larger than 0")
 
 
-def state_pair(hx: Any) -> tuple[Tensor, Tensor]:
+def split_state(hx: Any, pair: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Return h0 and c0. Only the LSTM takes a `pair`."""
+    if hx is None:
+        return None, None
+    if not pair:
+        if not isinstance(hx, Tensor):
+            raise TypeError(f"hx must be a Tensor, got {type(hx).__name__}")
+        return hx, None
     if isinstance(hx, (tuple, list, Tensor)) and len(hx) == 2:  # nn.LSTM takes a stacked pair too
         h, c = hx
         if isinstance(h, Tensor) and isinstance(c, Tensor):
             return h, c
     raise RuntimeError("hx must be None or a pair of tensors, (h0, c0)")
+
+
+def check_resets(resets: Any, shape: torch.Size) -> None:
+    if not isinstance(resets, Tensor) or resets.dtype != torch.bool:
+        given = resets.dtype if isinstance(resets, Tensor) else type(resets).__name__
+        raise TypeError(f"resets must be a tensor of torch.bool, got {given}")
+    if resets.shape != shape:
+        raise RuntimeError(
+            f"resets must be laid out like the input, as {list(shape)}, got {list(resets.shape)}"
+        )
+
+
+def check_packed_alike(resets: PackedSequence, input: PackedSequence) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for own, wanted in zip(resets[1:3], input[1:3], strict=True):
+        if (own is None) != (wanted is None) or (
+            own is not None and own.tolist() != wanted.tolist()
+        ):
+            raise RuntimeError("resets must be packed with the input's lengths, in the same order")
 
 
 def packed_shape(packed: PackedSequence) -> tuple[int, int, int]:

@@ -19,12 +19,12 @@ _BARE_FORWARDS = (CWTLSTM.forward, ClockworkRNN.forward)  # a subclass with its 
 def export_onnx(module: nn.Module, path: str | os.PathLike[str], example: Any = None) -> None:
     """Write `module`, as it behaves in eval mode, to an ONNX file.
 
-    A bare layer needs no example. Its graph maps `input` to `output`, `h_n`, `c_n` and `clock_n`,
-    and takes `h0`, `c0` and `clock` as optional further inputs, for streaming.
+    A bare clockwork layer needs no example. Its graph maps `input` to `output`, `h_n`, `c_n` and
+    `clock_n`, and takes `h0`, `c0` and `clock` as optional further inputs, for streaming.
 
-    Any other model needs `example`: a tensor, or a tuple of its arguments. Every dimension of
-    the example stays free unless the model fixes it. The first input is named `input` and the
-    first output `output`.
+    Any other model, or a layer that aligns at the end, needs `example`: a tensor, or a tuple of
+    its arguments. Every dimension of the example stays free unless the model fixes it. The first
+    input is named `input` and the first output `output`.
     """
     try:
         from cwt_ext.onnx import lowering
@@ -41,7 +41,7 @@ def export_onnx(module: nn.Module, path: str | os.PathLike[str], example: Any = 
         "custom_translation_table": {torch.ops.cwt_ext.layer.default: lowering.layer},
     }
     try:
-        if isinstance(module, ClockworkBase) and type(module).forward in _BARE_FORWARDS:
+        if isinstance(module, ClockworkBase) and _streams(module):
             program = _export_layer(module, options)
         else:
             program = _export_model(module, example, options)
@@ -49,6 +49,10 @@ def export_onnx(module: nn.Module, path: str | os.PathLike[str], example: Any = 
         for part, training in modes:
             part.training = training
     program.save(path)
+
+
+def _streams(layer: ClockworkBase) -> bool:
+    return type(layer).forward in _BARE_FORWARDS and layer.align == "start"
 
 
 def _export_model(model: nn.Module, example: Any, options: dict[str, Any]) -> Any:

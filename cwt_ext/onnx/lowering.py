@@ -40,19 +40,27 @@ def layer(
     backend: str,
     save: bool,
     reserve_key: int,
+    resets: Value = None,
+    align_end: bool = False,
 ) -> tuple[Value, Value, Value, Value]:
     if batch_sizes is not None:
         raise NotImplementedError("a PackedSequence cannot be exported to ONNX; pad the rows")
+    if resets is not None or len(clock.shape):
+        raise NotImplementedError("resets= and a clock for each row cannot be exported to ONNX")
     config = config_of(cell, periods, group_sizes, hold, bias, weights)
     batch = op.Shape(input, start=1, end=2)
     zeros = _zeros(op.Concat(_ints([1]), batch, _ints([config.hidden_size]), axis=0), input)
     count = len(weights) // config.directions
     clock = op.Cast(clock, to=ir.DataType.INT64)
+    length = op.Squeeze(op.Shape(input, start=0, end=1))
     results = []
     for direction in range(config.directions):
         h, c = (zeros if state is None else _pick(state, [direction], 0) for state in (h0, c0))
         own = weights[direction * count : (direction + 1) * count]
-        results.append(_cascade(config, own, input, h, c, clock, reverse=direction == 1))
+        # The number of steps before the first firing, up to whole periods.
+        lead = op.Add(clock, length) if direction else op.Sub(_int(-1), clock)
+        lead = op.Sub(length, _int(1)) if align_end else lead
+        results.append(_cascade(config, own, input, h, c, lead, reverse=direction == 1))
     outputs, h_n, c_n = zip(*results, strict=True)
     no_reserve = _zeros(_ints([0]), input)
     final_c = op.Concat(*c_n, axis=0) if cell == "lstm" else _zeros(_ints([0]), input)
@@ -65,12 +73,11 @@ def _cascade(
     x: Value,
     h0: Value,
     c0: Value,
-    clock: Value,
+    lead: Value,
     reverse: bool,
 ) -> tuple[Value, Value, Value]:
     length = op.Squeeze(op.Shape(x, start=0, end=1))
     x = _flip(x) if reverse else x
-    lead = op.Add(clock, length) if reverse else op.Sub(_int(-1), clock)
     slower: list[_Firings] = []
     c_n = []
     for period, units in _units_by_period(config).items():

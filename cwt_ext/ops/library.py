@@ -5,6 +5,7 @@ clock is a tensor, so a graph serves every clock.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,22 +16,24 @@ from cwt_ext.backends import native, recompute, reference
 from cwt_ext.backends.autocast import without_autocast
 from cwt_ext.backends.native import autograd
 from cwt_ext.backends.native.buffers import empty_result
-from cwt_ext.backends.selection import RUNNERS, auto_backend, resolve
-from cwt_ext.backends.types import Call, Cell, GradOutputs, LayerConfig, Result
+from cwt_ext.backends.selection import auto_backend, resolve
+from cwt_ext.backends.types import Call, Cell, GradOutputs, LayerConfig, Result, Timing
+from cwt_ext.ops import eager
 
 # The clock is read on the host, so replaying a CUDA graph would freeze it.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-def run(call: Call, backend: str) -> Result:
+def run(call: Call, backend: str, timing: Timing | None) -> Result:
     """Record `call`, whose clock may be a tensor here."""
     config, input, batch_sizes, h0, c0, weights, clock = call
     # Without a reserve, backward repeats the forward pass. That suits exported programs, which
-    # mostly infer, and packed rows, whose reserve has a size that no tracer can know.
+    # mostly infer, and packed rows or segments, whose reserve has a size that no tracer can know.
     save = (
         torch.is_grad_enabled()
-        and any(t is not None and t.requires_grad for t in (input, h0, c0, *weights))
+        and any(t is not None and t.requires_grad for t in call.operands)
         and batch_sizes is None
+        and timing is None
         and not _is_exporting()
     )
     structure = (
@@ -43,8 +46,9 @@ def run(call: Call, backend: str) -> Result:
     key = 0
     if save and torch.compiler.is_dynamo_compiling():
         key = _reserve_key(backend, input.device, input.dtype, h0 is not None, *structure)
-    tensors = input, h0, c0, list(weights), batch_sizes, clock_tensor(clock)
-    output, h_n, c_n, _ = layer(*tensors, *structure, backend, save, key)
+    clocks, resets, align_end = timing or Timing(clock_tensor(clock))
+    tensors = input, h0, c0, list(weights), batch_sizes, clocks
+    output, h_n, c_n, _ = layer(*tensors, *structure, backend, save, key, resets, align_end)
     return Result(output, h_n, c_n if config.cell == "lstm" else None)
 
 
@@ -94,16 +98,18 @@ def layer(
     backend: str,
     save: bool,
     reserve_key: int,
+    resets: Tensor | None = None,
+    align_end: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the output, h_n, c_n and the reserve. The last two are empty where there is none."""
     config = config_of(cell, periods, group_sizes, hold, bias, weights)
-    call = Call(config, input, batch_sizes, h0, c0, weights, _read(clock))
-    backend, reserve = resolve(backend, call), None
+    start, timing = _read(clock, resets, align_end)
+    call, reserve = Call(config, input, batch_sizes, h0, c0, weights, start), None
     with torch.no_grad(), without_autocast(input.device):
-        if backend == "native":
+        if timing is None and resolve(backend, call) == "native":
             result, reserve = native.require_kernels(input.device).forward(call, save)
         else:
-            result = RUNNERS[backend](call)
+            result = eager.run(backend, timing, call)
     return result.output, result.h_n, _or_empty(result.c_n, input), _or_empty(reserve, input)
 
 
@@ -123,6 +129,8 @@ def _layer_shapes(
     backend: str,
     save: bool,
     reserve_key: int,
+    resets: Tensor | None = None,
+    align_end: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     config = config_of(cell, periods, group_sizes, hold, bias, weights)
     call = Call(config, input, batch_sizes, h0, c0, weights, 0)
@@ -161,20 +169,22 @@ def layer_backward(
     hold: bool,
     bias: bool,
     backend: str,
+    resets: Tensor | None = None,
+    align_end: bool = False,
 ) -> list[Tensor]:
     """Return the `wanted` ones among the gradients of input, h0, c0 and weights."""
     config = config_of(cell, periods, group_sizes, hold, bias, weights)
-    call = Call(config, input, batch_sizes, h0, c0, weights, _read(clock))
+    start, timing = _read(clock, resets, align_end)
+    call = Call(config, input, batch_sizes, h0, c0, weights, start)
     grad_outputs = GradOutputs(grad_output, grad_h_n, grad_c_n)
-    backend = resolve(backend, call)
-    if backend == "native":
+    if timing is None and resolve(backend, call) == "native":
         kernels = native.require_kernels(input.device)
         reserve = cast(Tensor, kernels.forward(call, True)[1]) if reserve is None else reserve
         grads = autograd.gradients(kernels, call, reserve, grad_outputs, wanted)
         return [cast(Tensor, grad) for grad, want in zip(grads, wanted, strict=True) if want]
 
     with autograd_inside_operator(), torch.no_grad():
-        grads = recompute.gradients(RUNNERS[backend], call, grad_outputs, wanted)
+        grads = recompute.gradients(partial(eager.run, backend, timing), call, grad_outputs, wanted)
     # Autograd may return views of one buffer, which an operator may not.
     return [g.clone(memory_format=torch.contiguous_format) for g in grads if g is not None]
 
@@ -195,24 +205,28 @@ def _gradient_shapes(
 
 
 def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
-    input, h0, c0, weights, batch_sizes, clock, *ctx.structure, ctx.backend, save, _ = inputs
+    input, h0, c0, weights, batch_sizes, clock, *options, resets, ctx.align_end = inputs
+    *ctx.structure, ctx.backend, save, _ = options
     reserve = output[3] if save else None
     ctx.mark_non_differentiable(output[3])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(reserve, batch_sizes, clock, input, h0, c0, *weights)
+    ctx.save_for_backward(reserve, batch_sizes, clock, resets, input, h0, c0, *weights)
 
 
 def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple:
-    reserve, batch_sizes, clock, input, h0, c0, *weights = ctx.saved_tensors
+    reserve, batch_sizes, clock, resets, input, h0, c0, *weights = ctx.saved_tensors
     cell, periods, group_sizes, hold, bias = ctx.structure
     config = config_of(cell, periods, group_sizes, hold, bias, weights)
     grad_outputs = GradOutputs(grads[0], grads[1], grads[2] if config.cell == "lstm" else None)
     wanted = [*ctx.needs_input_grad[:3], *ctx.needs_input_grad[3]]
     if torch.is_grad_enabled():
-        call = Call(config, input, batch_sizes, h0, c0, weights, _read(clock))
-        found = recompute.gradients(reference.run, call, grad_outputs, wanted)
+        start, timing = _read(clock, resets, ctx.align_end)
+        call = Call(config, input, batch_sizes, h0, c0, weights, start)
+        found = recompute.gradients(
+            partial(reference.run, timing=timing), call, grad_outputs, wanted
+        )
     else:
-        saved = (reserve, batch_sizes, clock, *ctx.structure, ctx.backend)
+        saved = (reserve, batch_sizes, clock, *ctx.structure, ctx.backend, resets, ctx.align_end)
         dense = iter(layer_backward(input, h0, c0, weights, wanted, *grad_outputs, *saved))
         found = [next(dense) if want else None for want in wanted]
     return *found[:3], found[3:], *[None] * (len(ctx.needs_input_grad) - 4)
@@ -235,11 +249,13 @@ def config_of(
     return LayerConfig(cast(Cell, cell), periods, group_sizes, hold, bias, directions)
 
 
-def _read(clock: Tensor) -> int:
-    value = int(clock)
-    if value < 0:
-        raise ValueError(f"clock must not be negative, got {value}")
-    return value
+def _read(clock: Tensor, resets: Tensor | None, align_end: bool) -> tuple[int, Timing | None]:
+    """Return a call's clock, or the timing that takes its place."""
+    if (clock < 0).any() if clock.dim() else int(clock) < 0:
+        raise ValueError(f"clock must not be negative, got {clock.tolist()}")
+    if clock.dim() or resets is not None or align_end:
+        return 0, Timing(clock, resets, align_end)
+    return int(clock), None
 
 
 def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:

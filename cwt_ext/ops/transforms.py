@@ -14,7 +14,7 @@ _Found = TypeVar("_Found")
 def read_plain(read: Callable[[Tensor], _Found], tensor: Tensor) -> _Found:
     """Call `read` on the plain tensor, which under `vmap` holds the whole batch."""
     if not in_func_transform():
-        return read(tensor)
+        return read(tensor.resolve_neg())  # which also unwraps a tensor that outlived its transform
     found = []
     _Visit.apply(lambda plain: found.append(read(plain)), tensor.detach())
     return found[0]

@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
@@ -51,3 +52,8 @@ def random_state(layer, batch):
 def assert_same(actual, expected):
     """Equal up to float64 rounding."""
     torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-11)
+
+
+def module_info(module):
+    common_modules = pytest.importorskip("torch.testing._internal.common_modules")
+    return next(info for info in common_modules.module_db if info.module_cls is module)

@@ -112,16 +112,6 @@ def test_all_periods_1_never_asks_for_a_clock():
     assert torch.equal(layer(x[:1], state)[0], layer(x[:1], tuple(state))[0])
 
 
-def test_rows_of_unequal_length_have_no_single_clock():
-    layer, x = CWTLSTM(3, 7), torch.randn(4, 2, 3)
-    assert layer(pack_sequence([x[:, 0], x[:, 1]]))[1].clock == 4
-    state = layer(pack_sequence([x[:3, 0], x[:, 1]], enforce_sorted=False))[1]
-    for given in (state, state.detach(), tuple(state)):
-        with pytest.raises(ValueError, match="clock="):
-            layer(x, given)
-    assert layer(x, state, clock=4)[1].clock == 8
-
-
 @pytest.mark.parametrize("clock", [np.int32(3), torch.tensor(3), 2**60 + 3])
 def test_any_integer_is_a_clock(build, randn, clock):
     layer, x = build(periods=(1, 4)), randn(5, 2, 3)
@@ -135,7 +125,9 @@ def test_any_integer_is_a_clock(build, randn, clock):
     [
         (-1, ValueError),
         (2**63, ValueError),
-        (torch.tensor([1, 2]), ValueError),
+        (torch.tensor([1, 2, 3]), ValueError),
+        (torch.tensor([[1, 2]]), ValueError),
+        (torch.tensor([1, -2]), ValueError),
         (1.0, TypeError),
         (True, TypeError),
         (torch.tensor(1.0), TypeError),

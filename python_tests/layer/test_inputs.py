@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from layer_helpers import VARIANTS, assert_same, random_state, tensors, with_gradients
+from layer_helpers import VARIANTS, assert_same, module_info, random_state, tensors, with_gradients
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 from torch.testing._internal.two_tensor import TwoTensor
@@ -140,11 +140,6 @@ def test_a_tensor_subclass_sees_the_layer_as_one_operator():
 
 
 PAIRS = [(CWTLSTM, nn.LSTM), (ClockworkRNN, nn.RNN)]
-
-
-def module_info(module):
-    common_modules = pytest.importorskip("torch.testing._internal.common_modules")
-    return next(info for info in common_modules.module_db if info.module_cls is module)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS)

@@ -1,22 +1,22 @@
 """The compiled kernels under eager autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cwt_ext._torch_compat import in_transform, is_batched_gradient, is_zero_tensor
-from cwt_ext.backends import recompute, reference
+from cwt_ext.backends import recompute, reference, stock
 from cwt_ext.backends.autocast import without_autocast
 from cwt_ext.backends.native import require_kernels
-from cwt_ext.backends.types import Call, GradOutputs, Kernels, NeedsInputGrad, Result
+from cwt_ext.backends.types import IN_MEMORY, Call, GradOutputs, Kernels, NeedsInputGrad, Result
 
 
 def run(call: Call) -> Result:
     kernels = require_kernels(call.input.device)
     if torch.is_grad_enabled():
-        arguments = (call.input, call.h0, call.c0, *call.weights)
+        arguments = call.operands
         for argument in arguments:
             if argument is not None and argument.requires_grad:
                 return Result(*_Layer.apply(kernels, call, *arguments))
@@ -31,6 +31,7 @@ def gradients(
     grad_outputs = GradOutputs(
         *[grad if grad is None else _in_memory(grad) for grad in grad_outputs]
     )
+    reserve = reserve.resolve_neg()
     with without_autocast(call.input.device):  # the forward pass settled the precision
         input, h0, c0, weights = kernels.backward(call, reserve, grad_outputs, needs_input_grad)
     return [
@@ -48,11 +49,23 @@ def _in_memory(grad: Tensor) -> Tensor | None:
     return grad.to_dense() if grad.is_sparse else grad.resolve_neg()
 
 
-def _beyond_kernels(grad_outputs: GradOutputs) -> bool:
-    """Whether this backward pass is itself being differentiated or vectorised."""
+def _beyond_kernels(grad_outputs: GradOutputs, saved: Sequence[Tensor | None]) -> bool:
+    """Whether this backward pass is itself being differentiated or vectorised, or is given
+    tensor subclasses, by autograd or by a hook on the saved tensors."""
     if torch.is_grad_enabled() or in_transform():
         return True
+    if not IN_MEMORY.issuperset(map(type, (*grad_outputs, *saved))):
+        return True
     return any(grad is not None and is_batched_gradient(grad) for grad in grad_outputs)
+
+
+def _differentiable(call: Call) -> Callable[[Call], Result]:
+    """torch's CPU layers have second derivatives, but cuDNN has none, nor has either a `vmap`."""
+    return (
+        stock.run
+        if call.input.is_cpu and torch.is_grad_enabled() and not in_transform()
+        else reference.run
+    )
 
 
 class _Layer(torch.autograd.Function):
@@ -68,9 +81,14 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         kernels, config, batch_sizes, clock = ctx.constants
-        reserve, input, h0, c0, *weights = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        reserve, input, h0, c0, *weights = saved
         call = Call(config, input, batch_sizes, h0, c0, weights, clock)
         grad_outputs, wanted = GradOutputs(*grads), ctx.needs_input_grad[2:]
-        if _beyond_kernels(grad_outputs):
-            return None, None, *recompute.gradients(reference.run, call, grad_outputs, wanted)
+        if _beyond_kernels(grad_outputs, saved):
+            return (
+                None,
+                None,
+                *recompute.gradients(_differentiable(call), call, grad_outputs, wanted),
+            )
         return None, None, *gradients(kernels, call, reserve, grad_outputs, wanted)

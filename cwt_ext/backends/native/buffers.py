@@ -18,7 +18,7 @@ def arguments(call: Call) -> tuple[Any, ...]:
         batch_sizes,
         None if h0 is None else h0.resolve_neg(),
         None if c0 is None else c0.resolve_neg(),
-        [*map(Tensor.contiguous, weights)],
+        [weight.resolve_neg().contiguous() for weight in weights],
         config.directions,
         clock,
     )

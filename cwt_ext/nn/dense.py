@@ -1,0 +1,151 @@
+"""torch's own `LSTM`, `GRU` and `RNN`, on the kernels wherever those are faster.
+
+These classes add no attribute to torch's, so that `accelerate` need only change an object's class.
+"""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from cwt_ext._torch_compat import outside_dynamo, rnn_weights
+from cwt_ext.backends.selection import resolve
+from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
+from cwt_ext.nn import inputs, layout, state_dicts
+from cwt_ext.ops import segments
+from cwt_ext.ops.library import clock_tensor
+from cwt_ext.ops.precision import autocast_dtype
+from cwt_ext.ops.route import route_for
+from cwt_ext.ops.stack import layer_of, run_stack
+
+_CELLS: dict[str, Cell] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
+_DTYPES = (torch.float32, torch.float64)
+
+
+class DenseBase(nn.RNNBase):
+    """What the three layers share. It comes just before torch's class among their bases."""
+
+    #: This class without the kernels.
+    torch_class: ClassVar[type[nn.RNNBase]]
+
+    def forward(
+        self, input: layout.Input, hx: Any = None, *, resets: layout.Input | None = None
+    ) -> tuple[Any, Any]:
+        """As torch's layer. Where the (steps, batch) mask `resets` is true, that row's state is
+        zero before the step."""
+        if not torch.compiler.is_compiling():
+            return outside_dynamo(_forward)(self, input, hx, resets)
+        if resets is None:
+            return super().forward(input, hx)
+        return _forward_with_resets(self, input, hx, resets)
+
+    def _torch_forward(self, input: Any, hx: Any) -> tuple[Any, Any]:
+        return super().forward(input, hx)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if state_dicts.periods_match(_config_of(self), prefix, metadata, errors=rest[-1]):
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """Give TorchScript torch's own layer, around the same parameters."""
+        if type(self).forward is not DenseBase.forward:
+            return self
+        twin = object.__new__(self.torch_class)
+        vars(twin).update(vars(self))
+        return twin
+
+
+class LSTM(DenseBase, nn.LSTM):  # type: ignore[misc]
+    """`torch.nn.LSTM`, with the same arguments and numbers, on the fused kernels."""
+
+    torch_class = nn.LSTM
+
+
+class GRU(DenseBase, nn.GRU):  # type: ignore[misc]
+    """`torch.nn.GRU`, with the same arguments and numbers, on the fused kernels."""
+
+    torch_class = nn.GRU
+
+
+class RNN(DenseBase, nn.RNN):  # type: ignore[misc]
+    """`torch.nn.RNN`, with the same arguments and numbers, on the fused kernels."""
+
+    torch_class = nn.RNN
+
+
+def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
+    if isinstance(input, torch.fx.Proxy) and type(layer).forward is DenseBase.forward:
+        return _record_as_leaf(layer, input, hx, resets)
+    if resets is not None:
+        return _forward_with_resets(layer, input, hx, resets)
+    call = _call_for_kernels(layer, input, hx)
+    if call is None:
+        return layer._torch_forward(input, hx)
+    dropout = layer.dropout if layer.training else 0
+    return _like_torch(layer, input, run_stack(call, layer.num_layers, dropout, "auto", "eager"))
+
+
+def _call_for_kernels(layer: DenseBase, input: Any, hx: Any) -> Call | None:
+    """Return the call, or None if torch would do it as well or better."""
+    if layer.proj_size or route_for(()) != "eager":
+        return None
+    try:
+        call = _checked_call(layer, input, hx)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return None  # torch will say what is wrong, in the words that its users know
+    x = call.input
+    if x.dtype not in _DTYPES or autocast_dtype(x) or route_for(call.operands) != "eager":
+        return None
+    first = call if x.is_cpu else layer_of(call, 0, layer.num_layers, x)
+    return call if resolve("auto", first) == "native" else None
+
+
+def _forward_with_resets(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
+    call = _checked_call(layer, input, hx)
+    mask = layout.time_major_resets(layer, input, resets, call.batch)
+    timing, route = Timing(clock_tensor(0), mask), route_for(call.operands)
+    if not layer.proj_size:
+        dropout = layer.dropout if layer.training else 0
+        result = run_stack(call, layer.num_layers, dropout, "auto", route, timing)
+    elif route == "eager":
+        result = segments.run(partial(_run_on_torch, layer), call, timing)
+    else:
+        raise NotImplementedError("resets= with proj_size cannot be traced or transformed")
+    return _like_torch(layer, input, result)
+
+
+def _run_on_torch(layer: DenseBase, call: Call) -> Result:
+    """Run a whole stack with projections, which no backend has."""
+    hx = None if call.h0 is None else (call.h0, call.c0)
+    if call.batch_sizes is not None:
+        packed, state = layer._torch_forward(PackedSequence(call.input, call.batch_sizes), hx)
+        return Result(packed.data, *state)
+    time = int(layer.batch_first)
+    output, state = layer._torch_forward(call.input.transpose(0, time), hx)
+    return Result(output.transpose(0, time), *state)
+
+
+def _record_as_leaf(layer: DenseBase, input: Any, hx: Any, resets: Any) -> Any:
+    """`torch.fx` keeps torch's layers whole, but knows them by their module's name."""
+    options = {} if resets is None else {"resets": resets}
+    target = input.tracer.path_of_module(layer)
+    return input.tracer.create_proxy("call_module", target, (input, hx), options)
+
+
+def _checked_call(layer: DenseBase, input: Any, hx: Any) -> Call:
+    h, c = inputs.split_state(hx, pair=layer.mode == "LSTM")
+    weights = rnn_weights(layer)
+    x, batch_sizes, h, c, _, _ = layout.time_major(layer, input, h, c, weights[0])
+    return Call(_config_of(layer), x, batch_sizes, h, c, weights, 0)
+
+
+def _like_torch(layer: DenseBase, input: Any, result: Result) -> tuple[Any, Any]:
+    output, h, c = layout.like_input(layer, input, result)
+    return output, h if c is None else (h, c)
+
+
+def _config_of(layer: DenseBase) -> LayerConfig:
+    directions = 2 if layer.bidirectional else 1
+    return LayerConfig(_CELLS[layer.mode], (1,), (layer.hidden_size,), True, layer.bias, directions)
