@@ -16,11 +16,14 @@ Clock = int | Tensor
 # Periods and clocks stay below this, so that their sums fit the kernels' 64-bit integers.
 MAX_TIME = 2**61
 
-_ADVICE = (
-    "Pass the returned state back whole (its .detach() keeps the clock), or give clock=, the steps "
-    "that each row has already consumed; resets= restarts single rows. For a layer with no clock, "
-    "use cwt_ext.LSTM or cwt_ext.RNN."
-)
+
+def _advice(has_c: bool) -> str:
+    whole = "Pass the returned state back whole (its .detach() keeps the clock), or give"
+    return (
+        f"{whole if has_c else 'Give'} clock=, the steps that each row has already consumed; "
+        "resets= restarts single rows. For a layer with no clock, use "
+        f"cwt_ext.{'LSTM' if has_c else 'RNN'}."
+    )
 
 
 def checked_clock(clock: Any, batch: int, keep_tensor: bool) -> Any:
@@ -78,7 +81,8 @@ def _shared_value(clock: Tensor) -> int:
 
 def missing_clock() -> ValueError:
     return ValueError(
-        f"This state has no clock: it was rebuilt without one, or ends a whole sequence. {_ADVICE}"
+        "This state has no clock: it was rebuilt without one, or ends a whole sequence. "
+        + _advice(has_c=True)
     )
 
 
@@ -126,7 +130,8 @@ def refuse_continuation(
     else:
         return
     raise ValueError(
-        f"The state {evidence}, so it seems to continue a sequence, but it has no clock. {_ADVICE}"
+        f"The state {evidence}, so it seems to continue a sequence, but it has no clock. "
+        + _advice(has_c=c is not None)
     )
 
 
@@ -135,16 +140,17 @@ def _any(values: Tensor) -> bool:
 
 
 def _refuse_traced_continuation(h: Tensor, c: Tensor | None, steps: Any, longest: int) -> None:
+    advice = _advice(has_c=c is not None)
     if isinstance(steps, torch.SymInt) and steps.node.has_hint():
         # Comparing a free length would bound it, so the exported program checks each call itself.
         zero = ~h.any() if c is None else ~(h.any() | c.any())
         assert_async(
             zero | (clock_tensor(cast(int, steps)) >= longest),
-            f"The state has no clock, and the input is shorter than the longest period. {_ADVICE}",
+            f"The state has no clock, and the input is shorter than the longest period. {advice}",
         )
         steps = steps.node.hint
     if steps < longest:
         raise ValueError(
             "Traced code cannot tell whether a bare state starts a sequence or continues one, "
-            f"and this input is shorter than the longest period. {_ADVICE}"
+            f"and this input is shorter than the longest period. {advice}"
         )

@@ -142,5 +142,5 @@ def test_a_bad_clock_is_refused(clock, error):
 def test_the_longest_period_fires_on_time(build, randn, dormant):
     longest, x = 2**61 - 1, randn(5, 2, 3)
     layer, twin = (build(periods=(1, period), dormant=dormant) for period in (longest, 10))
-    twin.load_state_dict(layer.state_dict())
+    twin.load_state_dict(dict(layer.state_dict()))
     assert_same(tensors(layer(x, clock=longest - 2)), tensors(twin(x, clock=8)))

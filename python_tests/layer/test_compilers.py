@@ -15,6 +15,8 @@ from cwt_ext import CWTLSTM, TemporalPatternAttention
 from cwt_ext.backends.native import cpu
 from cwt_ext.ops import library
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():

@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cwt_ext import CWTLSTM
 
+pytestmark = pytest.mark.slow
+
 RANKS = 2
 CASES = ["ddp", "ddp-accumulated", "ddp-autocast", "fsdp2", "fsdp2-mixed"]
 BACKENDS = ["auto", "stock"]

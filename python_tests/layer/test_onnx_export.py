@@ -8,6 +8,8 @@ from torch import nn
 
 from cwt_ext import CWTLSTM, TemporalPatternAttention, export_onnx
 
+pytestmark = pytest.mark.slow
+
 
 def load(path):
     model = onnx.load(path)

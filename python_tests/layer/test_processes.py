@@ -42,6 +42,7 @@ def test_a_forked_worker_after_the_parent_has_used_its_threads():
         torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_set_num_threads_is_obeyed():
     script = """
