@@ -12,6 +12,8 @@ from cwt_ext.cli.reading import with_reading_options
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
 
+FLAGGED = 3
+
 
 @with_reading_options
 def forecast(
@@ -25,6 +27,9 @@ def forecast(
         Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")
     ] = None,
     overwrite: Overwrite = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help=f"Exit with status {FLAGGED} if any row is flagged.")
+    ] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
 ) -> None:
     """Forecast the steps after a file's last row, with intervals, as CSV."""
@@ -55,3 +60,5 @@ def forecast(
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as path:
             write_csv(frame, path)
+    if strict and (frame["flags"] != "").any():
+        raise typer.Exit(FLAGGED)

@@ -12,7 +12,6 @@ import torch
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast import storage
-from cwt_ext.forecast.data.cautions import check_windows
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.future import extend
@@ -20,9 +19,12 @@ from cwt_ext.forecast.data.schema import Schema, choose_schema, require_columns
 from cwt_ext.forecast.data.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
 from cwt_ext.forecast.evaluation.drift import drift
 from cwt_ext.forecast.evaluation.drivers import find_drivers
+from cwt_ext.forecast.evaluation.flags import warn
 from cwt_ext.forecast.evaluation.frames import forecast_frame
 from cwt_ext.forecast.evaluation.intervals import Calibration
+from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios, point_forecast
 from cwt_ext.forecast.evaluation.scores import score
+from cwt_ext.forecast.migrations import migrate
 from cwt_ext.forecast.models import Model, Task, model_class
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.loop import Epoch, EpochCallback
@@ -84,6 +86,7 @@ class Forecaster:
         parts = split_rows(tidy, settings.split, settings.horizon)
         schema = choose_schema(tidy, parts, settings, target, known, drop)
         data = Dataset(tidy, schema, settings.torch_device)
+        data.measure(parts == TRAIN)
         train = self._learnable(data, parts == TRAIN, "training")
         validation = self._learnable(data, parts == VALIDATION, "validation")
         checked = self._scored(data, parts == VALIDATION)
@@ -102,7 +105,7 @@ class Forecaster:
         run.begin(tidy, settings, target=target, known=known, drop=drop)
         model.fit(Task(data.windows, data.tensor(train), data.tensor(validation), progress, run))
         _follow_rank_zero(model, run.ranks)
-        forecast = _forecast(model, data, checked)
+        forecast = point_forecast(model, data, checked)
         error = forecast - data.actual[checked[:, None] + np.array(schema.layout.leads)]
         summary = {
             "split": _describe_split(tidy, parts),
@@ -113,6 +116,7 @@ class Forecaster:
             ).tolist(),
             "updated": False,
         }
+        data.measure(parts < TEST)
         test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
         calibration = Calibration.fit(data, checked, forecast, settings.intervals)
         seen = TrainingCutoff.of(data, parts < TEST, test_rows)
@@ -140,6 +144,7 @@ class Forecaster:
         # Noted first, so that an interrupted update does not pass its rows off as unseen.
         fitted.seen = fitted.seen.joined(TrainingCutoff.of(data, everything))
         fitted.summary["updated"] = True
+        data.measure(everything)
         fitted.model.update(Task(data.windows, origins, origins[:0], progress, run))
         _follow_rank_zero(fitted.model, run.ranks)
         return self
@@ -155,16 +160,27 @@ class Forecaster:
         if future is not None and not (schema.known and schema.horizon):
             raise InputError("future values are of no use: the model has no inputs known ahead")
         tidy = as_table(table, like=schema.reading)
+        device, flags, remarks = self.settings.torch_device, {}, []
         if schema.horizon:
             later = None if future is None else as_table(future, like=schema.future_reading)
-            tidy, origins = extend(tidy, later, schema, origin_time)
-        data = Dataset(tidy, schema, self.settings.torch_device)
-        if not schema.horizon:
+            extended = extend(tidy, later, schema, origin_time)
+            data, origins = Dataset(extended.table, schema, device), extended.origins
+            remarks = extended.remarks
+            if extended.stale.any():
+                flags[f"stale:{schema.targets[0].name}"] = extended.stale
+        else:
+            data = Dataset(tidy, schema, device)
             origins = data.at_time_of_day(data.estimable(), origin_time)
             if not len(origins):
                 raise InputError(f"the model reads {schema.window} rows; the table has too few")
-        check_windows(data, origins)
-        return self._as_frame(data, origins, scored=False)
+        data.refuse_hopeless()
+        outcome = self.outcome(data, origins)
+        outcome.flags.update(flags)
+        frame = forecast_frame(data, origins, outcome, scored=False)
+        if frame.empty:
+            remarks.append("no time in the horizon ever has a reading, so there is no forecast")
+        warn(outcome.flags, remarks)
+        return frame
 
     def backtest(self, table: pd.DataFrame | Table) -> pd.DataFrame:
         """Forecast from every origin whose horizon lies after the rows that the model has seen.
@@ -174,7 +190,9 @@ class Forecaster:
         data = self._with_targets(table)
         seen = self.fitted.seen
         origins = self._scored(data, seen.unseen(data))
-        frame = self._as_frame(data, origins, scored=True) if len(origins) else pd.DataFrame()
+        frame = pd.DataFrame()
+        if len(origins):
+            frame = forecast_frame(data, origins, self.outcome(data, origins), scored=True)
         if frame.empty:
             until = f" up to {seen.until}" if seen.until else ""
             raise InputError(
@@ -248,6 +266,7 @@ class Forecaster:
             return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
 
         try:
+            migrate(saved, tensors)
             forecaster = cls(**saved["settings"] | {"device": device})
             schema = Schema.from_json(saved["schema"])
             model = model_class(forecaster.settings.model)(forecaster.settings, schema.layout)
@@ -286,13 +305,10 @@ class Forecaster:
             )
         return origins
 
-    def _as_frame(self, data: Dataset, origins: np.ndarray, scored: bool) -> pd.DataFrame:
+    def outcome(self, data: Dataset, origins: np.ndarray) -> Outcome:
         _require_room(len(origins), data.schema)
-        forecast = _forecast(self.fitted.model, data, origins)
         widths = self.fitted.calibration.half_widths(data, origins)
-        return forecast_frame(
-            data, origins, forecast, dict(zip(self.settings.intervals, widths, strict=True)), scored
-        )
+        return Scenarios(self.fitted.model, data, origins).outcome(self.settings.intervals, widths)
 
 
 def _follow_rank_zero(model: Model, ranks: Ranks) -> None:
@@ -302,14 +318,6 @@ def _follow_rank_zero(model: Model, ranks: Ranks) -> None:
             lambda: (model.choices, {name: t.cpu().clone() for name, t in model.tensors().items()})
         )
         model.restore(tensors)
-
-
-def _forecast(model: Model, data: Dataset, origins: np.ndarray) -> np.ndarray:
-    forecast = data.unscaled(model.predict(data.windows, data.tensor(origins)), origins)
-    if not np.isfinite(forecast).all():
-        first = origins[~np.isfinite(forecast).all(axis=(1, 2))][0]
-        raise InputError(f"the forecast from {data.times[first]} is not finite; check its window")
-    return np.maximum(forecast, data.floor(origins))
 
 
 def _names(names: Names) -> list[str]:

@@ -14,8 +14,8 @@ import safetensors.torch
 from torch import Tensor
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.migrations import FORMAT
 
-FORMAT = 1
 DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 

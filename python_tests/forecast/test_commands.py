@@ -71,7 +71,7 @@ def test_a_forecast_from_an_old_reading_comes_with_a_warning(cwt):
     cwt(f"{FIT} --model linear")
     assert not cwt("forecast run plant.csv").err
     plant().assign(y=plant()["y"][:-10]).to_csv("stale.csv")
-    assert "rests on an old reading" in cwt("forecast run stale.csv").err
+    assert "'y': no recent reading" in cwt("forecast run stale.csv").err
     assert "no inputs known ahead" in cwt("forecast run plant.csv --future plant.csv", status=1).err
 
 

@@ -9,7 +9,7 @@ from cwt_ext.forecast import InputError, score
 from cwt_ext.tables import as_table
 
 
-@pytest.mark.filterwarnings("ignore:the forecast from")
+@pytest.mark.filterwarnings("ignore::cwt_ext.errors.ForecastWarning")
 @pytest.mark.parametrize("model", ["cwtlstm", "seasonal"])
 def test_it_agrees_with_the_back_test_around_gaps(model):
     table = plant(1000)
@@ -71,9 +71,9 @@ def test_a_dead_sensor_or_a_wild_reading_comes_with_a_warning():
     table["lab"] = table["plan"][5::30]
     model = small(model="linear").fit(table, "y")
     model.predict(table[:-7])
-    with pytest.warns(UserWarning, match="'lead' has had none"):
+    with pytest.warns(UserWarning, match="'lead': no recent reading"):
         model.predict(table.assign(lead=table["lead"][:-20]))
     table.loc[table.index[-2], "y"] = 54321
-    with pytest.warns(UserWarning, match=f"{table.index[-2]} is far outside") as raised:
+    with pytest.warns(UserWarning, match="'y': moved further") as raised:
         model.predict(table)
     assert raised[0].filename == __file__

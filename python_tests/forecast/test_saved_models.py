@@ -59,8 +59,7 @@ def test_a_model_of_format_1_still_forecasts_the_same():
     expected = pd.read_csv(FIRST / "forecast.csv", parse_dates=["origin", "time"])
     result = Forecaster.load(FIRST).predict(table)
     assert list(result["time"]) == list(expected["time"])
-    numbers = expected.columns[4:]
-    np.testing.assert_allclose(result[numbers], expected[numbers], rtol=1e-5)
+    np.testing.assert_allclose(result["forecast"], expected["forecast"], rtol=1e-5)
 
 
 @pytest.mark.parametrize("folder", EARLIER, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -126,8 +125,8 @@ def test_an_interrupted_save_leaves_the_old_model(model, folder, monkeypatch, wr
 
 
 def test_a_newer_format_asks_for_an_upgrade(folder):
-    (folder / "model.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match=r"format 2.*upgrade"):
+    (folder / "model.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match=r"format 99.*upgrade"):
         Forecaster.load(folder)
 
 

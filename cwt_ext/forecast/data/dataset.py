@@ -1,6 +1,7 @@
 """A table encoded by a schema: filled from the past, scaled, and ready to cut into windows."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -8,16 +9,17 @@ import torch
 from torch import Tensor
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.data.check import HOPELESS, Findings, check_labels, check_numbers
 from cwt_ext.forecast.data.cycles import calendar_inputs
+from cwt_ext.forecast.data.hours import find_closed, is_open
+from cwt_ext.forecast.data.profile import Profile
+from cwt_ext.forecast.data.rows import count_marked, covered, last_marked
 from cwt_ext.forecast.data.schema import Column, Schema, missing_share, require_columns
+from cwt_ext.forecast.data.trace import Trace
 from cwt_ext.forecast.data.windows import Windows
 from cwt_ext.tables import Table, local_time
 
-# In standard deviations. One wild input must not throw a forecast off by as much; a target is
-# only kept from overflowing, since a forecast has to follow it anywhere.
-_INPUT_LIMIT = 50.0
-_TARGET_LIMIT = 1e12
-_RESTING_ROWS = 3
+_LIMIT = 1e12  # in standard deviations; it only keeps single precision from overflowing
 
 
 class Dataset:
@@ -52,8 +54,6 @@ class Dataset:
         for channel, values in zip(inputs.T, self._channels(), strict=True):
             channel[:] = values
         arrays = (inputs, self._scaled(self.actual), np.nan_to_num(self._scaled(self.latest)))
-        extremes = (inputs.max(axis=1), inputs.min(axis=1), *arrays[1].T)
-        self.wild = np.any([np.abs(values) >= _INPUT_LIMIT for values in extremes], axis=0)
         self.windows = Windows(
             schema.layout,
             *(torch.from_numpy(a).to(device) for a in (*arrays, self.start, earliest)),
@@ -68,19 +68,64 @@ class Dataset:
         ]
         first, last = origins + leads[0], origins + leads[-1]
         has_reading = ~np.isnan(self.actual).all(axis=1)
-        inside = _count(rows, first, last) == len(leads)
-        return origins[inside & (_count(has_reading, first, last) > 0)]
+        inside = count_marked(rows, first, last) == len(leads)
+        return origins[inside & (count_marked(has_reading, first, last) > 0)]
 
     def fit_to_learn_from(self, origins: np.ndarray) -> np.ndarray:
-        """Not those in a long gap, nor the few with a wild reading, which would decide a fit."""
+        """Not those in a long gap, nor the few near a strange reading, which would decide a fit."""
         origins = origins[~self.stale[origins]]
         first, last = origins - self.schema.window + 1, origins + self.schema.horizon
-        tame = origins[_count(self.wild, first, last) == 0]
-        return tame if 2 * len(tame) >= len(origins) else origins
+        rows = covered(first, last, len(self._rows))
+        ordinary = origins[count_marked(self.findings.strange(rows), first, last) == 0]
+        return ordinary if 2 * len(ordinary) >= len(origins) else origins
+
+    @cached_property
+    def findings(self) -> Findings:
+        """What the input check has to say, once `measure` has given the schema its profiles."""
+        schema, found, channel = self.schema, [], 0
+        measured = ~np.isnan(self.actual)
+        for role in ("targets", "past", "known")[not schema.horizon :]:
+            for column in getattr(schema, role):
+                where, trace, finding = (column.name, role, channel), self.trace(column), None
+                if column.categories:
+                    pause = np.inf if column.is_sparse else schema.max_gap + 1
+                    finding = check_labels(*where, column.width, trace, pause)
+                elif column.profile:
+                    finding = check_numbers(*where, trace, column.profile, schema.window)
+                if finding:
+                    found.append(finding)
+                    if role == "targets" and "frozen" in finding.marks:
+                        measured[:, channel] &= ~finding.marks["frozen"]
+                channel += column.width
+        return Findings(measured, found)
+
+    def measure(self, rows: np.ndarray) -> None:
+        """Note in the schema what is usual in these rows. What was strange sets no precedent."""
+        first = np.maximum(self._rows - self.schema.window + 1, self.start)
+        ordinary = rows & (count_marked(self.findings.strange(rows), first, self._rows) == 0)
+        ordinary = ordinary if 2 * ordinary.sum() >= rows.sum() else rows
+        for column in self.schema.inputs:
+            column.closed = find_closed(self.table, pd.notna(self.table.columns[column.name]), rows)
+            if not column.categories:
+                profile = Profile.measure(self.trace(column), ordinary, self.schema.window)
+                column.profile = profile or column.profile
+        del self.findings
 
     def estimable(self) -> np.ndarray:
-        """Every row with a window behind it that is not inside a long gap."""
-        return self._rows[(self._rows - self.start >= self.schema.window - 1) & ~self.stale]
+        """Every row with a window behind it, but not in a long gap or at a closed time."""
+        some = np.any([is_open(self.table, column.closed) for column in self.schema.inputs], axis=0)
+        return self._rows[(self._rows - self.start >= self.schema.window - 1) & ~self.stale & some]
+
+    def refuse_hopeless(self) -> None:
+        """An input without a single plausible reading is in another unit, or another column."""
+        for finding in self.findings.columns:
+            if finding.role != "targets" and finding.profile and finding.held is not None:
+                read = pd.notna(self.table.columns[finding.name])
+                if (finding.profile.excess(finding.values[read]) > HOPELESS).all():
+                    raise InputError(
+                        f"every reading of {finding.name!r} is far outside those that the model "
+                        "learnt from; is it in another unit?"
+                    )
 
     def at_time_of_day(self, origins: np.ndarray, time: str | None) -> np.ndarray:
         if time is None:
@@ -101,15 +146,17 @@ class Dataset:
         """(origins, 1, targets)"""
         return self._centre[self._scaler[origins], None]
 
-    def floor(self, origins: np.ndarray) -> np.ndarray:
-        """0 for a target that stops there, unless it was last seen below: (origins, 1, targets)."""
-        stops = np.array([column.stops_at_zero for column in self.schema.targets])
-        if self.schema.horizon:  # a first shutdown shows it too
-            recent = origins - np.arange(min(_RESTING_ROWS, self.schema.window))[:, None]
-            rests = (self.latest[recent, None] == 0).all(axis=0)
-            stops = stops | rests & [column.is_never_negative for column in self.schema.targets]
-        below = (self.latest[origins, None] < 0) & bool(self.schema.horizon)
-        return np.where(stops & ~below, 0, -np.inf)
+    def valid_range(self, name: str) -> list[float | None]:
+        return self.table.settings["valid"].get(name, [None, None])
+
+    def trace(self, column: Column) -> Trace:
+        """For text, the values are the labels' positions."""
+        readings = self._values(column)
+        values, zero = self._filled(readings), np.zeros(len(readings))
+        if not column.categories:
+            centre, scale = np.array([column.centre, column.scale])[:, self._scaler]
+            values, zero = _limited((values - centre) / scale), -centre / scale
+        return Trace(readings, values, zero, self.start, is_open(self.table, column.closed))
 
     def unscaled(self, forecast: Tensor, origins: np.ndarray) -> np.ndarray:
         """From a model's output to the table's units: (origins, steps, targets)."""
@@ -127,8 +174,8 @@ class Dataset:
         cells = self.table.columns[column.name]
         if column.categories:
             codes, names = pd.factorize(cells)
-            positions = pd.Index(column.categories).get_indexer(pd.Index(map(_as_text, names)))
-            return np.append(positions.astype(float), np.nan)[codes]
+            positions = _positions(column.categories, list(map(_as_text, names)))
+            return np.array([*positions, np.nan])[codes]
         if cells.dtype.kind != "f" and pd.notna(cells).any():
             raise InputError(
                 f"{column.name!r} held numbers when the model was fitted, but here it is text; "
@@ -136,17 +183,13 @@ class Dataset:
             )
         return cells if cells.dtype.kind == "f" else cells.astype(float)
 
-    def _last_row_with(self, present: np.ndarray) -> np.ndarray:
-        """It lies before the series' start where the series has had none yet."""
-        return np.maximum.accumulate(np.where(present, self._rows, -1))
-
     def _filled(self, values: np.ndarray) -> np.ndarray:
-        source = self._last_row_with(~np.isnan(values))
+        source = last_marked(~np.isnan(values))
         return np.where(source >= self.start, values[source], np.nan)
 
     def _scaled(self, targets: np.ndarray) -> np.ndarray:
         scaled = (targets - self._centre[self._scaler]) / self._scale[self._scaler]
-        return scaled.clip(-_TARGET_LIMIT, _TARGET_LIMIT).astype(np.float32)
+        return scaled.clip(-_LIMIT, _LIMIT).astype(np.float32)
 
     def _channels(self) -> Iterator[np.ndarray]:
         schema = self.schema
@@ -159,7 +202,7 @@ class Dataset:
                 yield from (values == code for code in range(column.width))
             else:
                 centre, scale = np.array([column.centre, column.scale])[:, self._scaler]
-                yield np.nan_to_num((values - centre) / scale).clip(-_INPUT_LIMIT, _INPUT_LIMIT)
+                yield _limited((values - centre) / scale)
         yield from calendar_inputs(schema.cycles, self.times)
         if schema.marks_series:
             yield from (self._scaler == number for number in range(len(schema.series)))
@@ -174,10 +217,10 @@ class Dataset:
             present = ~np.isnan(self.actual).all(axis=1)
         else:
             present = missing_share(self.table, [c.name for c in schema.inputs]) < 1
-        last = self._last_row_with(present)
+        last = last_marked(present)
         self.stale = (last < self.start) | (self._rows - last > schema.max_gap)
         resumes = np.roll(self.stale, 1) & ~self.stale
-        return self._last_row_with(resumes | (self._rows == self.start))
+        return last_marked(resumes | (self._rows == self.start))
 
     def _nearest_series(self, name: str | None) -> int:
         """A series that was not in the training rows is scaled like the one it starts nearest."""
@@ -190,10 +233,15 @@ class Dataset:
         return int(distance.argmin())
 
 
-def _count(marked: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """How many rows are marked from each `first` to its `last`, both included."""
-    running = np.concatenate([[0], np.cumsum(marked)])
-    return running[last + 1] - running[first]
+def _limited(scaled: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(scaled), 0, scaled.clip(-_LIMIT, _LIMIT))
+
+
+def _positions(labels: list[str], found: list[str]) -> list[int]:
+    """Another letter case is the same label, unless the training rows had both."""
+    known = {label.strip().casefold(): n for n, label in enumerate(labels)}
+    known |= {label: number for number, label in enumerate(labels)}
+    return [known.get(label, known.get(label.strip().casefold(), -1)) for label in found]
 
 
 def _as_text(value: object) -> str:

@@ -1,6 +1,6 @@
 """A table cut at the last row seen and carried on over the horizon."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -9,15 +9,21 @@ import pandas as pd
 from pandas.api.extensions import take
 
 from cwt_ext.errors import InputError
-from cwt_ext.forecast.data.cautions import caution
 from cwt_ext.forecast.data.schema import Schema, missing_share, require_columns
 from cwt_ext.tables import Table, local_time
 
+_LOOKED_BACK = 1_024  # rows in which the input check seeks a sensor's last real reading
 
-def extend(
-    table: Table, future: Table | None, schema: Schema, origin_time: str | None
-) -> tuple[Table, np.ndarray]:
-    """Return the rows that the forecasts need, and the origin of each series in them."""
+
+@dataclass(frozen=True)
+class Extended:
+    table: Table  # the rows that the forecasts need
+    origins: np.ndarray  # of each series, in those rows
+    stale: np.ndarray  # for each, whether the table goes on long after it
+    remarks: list[str]
+
+
+def extend(table: Table, future: Table | None, schema: Schema, origin_time: str | None) -> Extended:
     known = [column.name for column in schema.known]
     names = [column.name for column in schema.inputs]
     require_columns(table, names, "an input of the model")
@@ -26,7 +32,8 @@ def extend(
 
     index, after = table.frame.index, cache(table.grid.after)
     rows, times, spans, size = [], [], {}, 0
-    for name, origin in _origins(table, schema, origin_time).items():
+    last_seen, stale, remarks = _origins(table, schema, origin_time)
+    for name, origin in last_seen.items():
         start = _first_needed(table, schema, name, origin)
         wanted = np.arange(start, origin + 1 + schema.horizon)
         stop = min(wanted[-1] + 1, table.spans[name].stop)
@@ -48,10 +55,14 @@ def extend(
     if known:
         _require_known({name: columns[name] for name in known}, index, horizons)
     origins = np.array([horizon.start - 1 for horizon in horizons.values()])
-    return replace(table, frame=pd.DataFrame(columns, index), spans=spans), origins
+    return Extended(
+        replace(table, frame=pd.DataFrame(columns, index), spans=spans), origins, stale, remarks
+    )
 
 
-def _origins(table: Table, schema: Schema, origin_time: str | None) -> dict[str | None, int]:
+def _origins(
+    table: Table, schema: Schema, origin_time: str | None
+) -> tuple[dict[str | None, int], np.ndarray, list[str]]:
     """Each series' last row seen. One that cannot be forecast does not hold up the others."""
     possible = np.ones(len(table.frame), bool)
     if origin_time is not None and (local := local_time(table.frame.index)) is not None:
@@ -60,7 +71,7 @@ def _origins(table: Table, schema: Schema, origin_time: str | None) -> dict[str 
         measured = missing_share(table, [c.name for c in schema.targets + schema.past]) < 1
     targets = [column.name for column in schema.targets]
 
-    origins, problems, unfinished = {}, [], []
+    origins, problems, unfinished, ends = {}, [], [], []
     for name, span in table.spans.items():
         stop = span.start + _reach(measured[span]) if schema.known else span.stop
         if any(table.is_unfinished(target, name, stop - 1) for target in targets):
@@ -78,16 +89,29 @@ def _origins(table: Table, schema: Schema, origin_time: str | None) -> dict[str 
             problems.append(f"{_where(name)} has no reading of the target {unread[0]!r}")
         else:
             origins[name] = rows.stop - 1
+            ends.append(stop - 1)
     if not origins:
         raise InputError(problems[0])
+    remarks = []
     if problems:
-        caution(f"no forecast for {len(problems):,} of the series: {problems[0]}")
+        remarks.append(f"no forecast for {len(problems):,} of the series: {problems[0]}")
     if unfinished and origin_time is None:
-        caution(
+        remarks.append(
             f"the period {table.frame.index[unfinished[0]]} is not over, so the forecast starts "
             "from the one before"
         )
-    return origins
+    return origins, _is_stale(table, [*origins.values()], ends, origin_time), remarks
+
+
+def _is_stale(
+    table: Table, origins: list[int], ends: list[int], origin_time: str | None
+) -> np.ndarray:
+    """Whether a series stopped before the others did, or the next origin is the nearer one."""
+    times = table.frame.index
+    if not isinstance(times, pd.DatetimeIndex) or (len(ends) == 1 and origin_time is None):
+        return np.zeros(len(origins), bool)
+    allowed = pd.Timedelta(hours=12 if origin_time else 0)
+    return np.asarray(times[ends].max() - times[origins] > allowed)
 
 
 def _reach(marked: np.ndarray) -> int:
@@ -98,7 +122,7 @@ def _reach(marked: np.ndarray) -> int:
 def _first_needed(table: Table, schema: Schema, series: str | None, origin: int) -> int:
     """From this row on, the forecast is the same as from the whole history."""
     start = table.spans[series].start
-    cut = origin - max(schema.window, schema.season) - schema.max_gap
+    cut = origin - max(2 * schema.window, schema.season) - schema.max_gap - _LOOKED_BACK
     if cut <= start or series not in schema.series:  # a new series is scaled by its first rows
         return start
     first = cut

@@ -14,6 +14,7 @@ from cwt_ext.forecast.data.cycles import (
     choose_season,
     shows_weekdays,
 )
+from cwt_ext.forecast.data.profile import Profile
 from cwt_ext.forecast.data.split import TRAIN, VALIDATION
 from cwt_ext.forecast.data.windows import WindowLayout
 from cwt_ext.forecast.settings import Settings
@@ -39,9 +40,15 @@ class Column:
     centre: list[float] = field(default_factory=list)
     scale: list[float] = field(default_factory=list)
     categories: list[str] = field(default_factory=list)
-    stops_at_zero: bool = False
     is_never_negative: bool = False
     is_sparse: bool = False  # mostly empty in the training rows, as laboratory values are
+    closed: dict[str, list[list[int]]] = field(default_factory=dict)  # see `find_closed`
+    profile: Profile | None = None  # for the numbers that windows hold
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Column":
+        profile = saved.get("profile")
+        return cls(**saved | {"profile": profile and Profile(**profile)})
 
     @property
     def width(self) -> int:
@@ -70,7 +77,7 @@ class Schema:
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
         fields = dict(saved)
         for role in ("targets", "past", "known"):
-            fields[role] = [Column(**column) for column in saved[role]]
+            fields[role] = [Column.from_json(column) for column in saved[role]]
         return cls(**fields)
 
     @property
@@ -228,10 +235,7 @@ def _describe(column: pd.Series, train: np.ndarray, spans: list[slice], is_targe
     if not is_target and np.isin(pooled, (0, 1)).all():
         return Column(name, [0.0] * len(spans), [1.0] * len(spans))
     centre, scale = zip(*_moments(values, spans, pooled), strict=True)
-    # Power and flow rest at zero. A level that has merely stayed positive may yet cross it.
-    described = Column(name, list(centre), list(scale), is_never_negative=bool(pooled.min() >= 0))
-    described.stops_at_zero = described.is_never_negative and bool(0.01 <= np.mean(pooled == 0) < 1)
-    return described
+    return Column(name, list(centre), list(scale), is_never_negative=bool(pooled.min() >= 0))
 
 
 def _moments(

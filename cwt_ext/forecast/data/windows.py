@@ -1,13 +1,17 @@
 """A scaled table as tensors, and the windows gathered from it batch by batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _VALUES_PER_CHUNK = 1 << 20
+
+Edit = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""New values of a channel, given its values and rows, each (rows, origins), and the origins."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Windows:
     latest: Tensor  # (rows, targets), the last reading so far
     start: Tensor  # (rows,), the first row of the series
     earliest: Tensor  # (rows,), the first row since the last long gap
+    edits: Mapping[int, Edit] | None = None  # by channel; the input check sets them
 
     def __post_init__(self) -> None:
         layout = self.layout
@@ -80,11 +85,24 @@ class Windows:
         return self.inputs.device
 
     def gather(self, origins: Tensor) -> Batch:
-        return Batch(self.past(origins), _take(self._ahead, origins[:, None] + self._leads))
+        rows = origins[:, None] + self._leads
+        ahead = _take(self._ahead, rows)
+        if self.edits:
+            self.edited(ahead.transpose(0, 1), rows.T, origins, self.layout.own + self.layout.past)
+        return Batch(self.past(origins), ahead)
 
     def past(self, origins: Tensor) -> Tensor:
         """A window that would reach across a long gap repeats the first row after it instead."""
-        return _take(self.inputs, torch.maximum(origins + self._lags, self.earliest[origins]))
+        rows = torch.maximum(origins + self._lags, self.earliest[origins])
+        return self.edited(_take(self.inputs, rows), rows, origins)
+
+    def edited(self, values: Tensor, rows: Tensor, origins: Tensor, first: int = 0) -> Tensor:
+        """Apply `edits` in place to gathered values: (rows, origins, channels from `first`)."""
+        for channel, edit in (self.edits or {}).items():
+            if 0 <= channel - first < values.shape[2]:
+                own = values[..., channel - first]
+                own.copy_(torch.from_numpy(edit(*(t.cpu().numpy() for t in (own, rows, origins)))))
+        return values
 
     def actual(self, origins: Tensor) -> Tensor:
         """What happened: (origins, steps, targets), NaN where there is no reading."""

@@ -7,18 +7,20 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.forecast.data.dataset import Dataset
+from cwt_ext.forecast.data.hours import is_open
 from cwt_ext.forecast.evaluation.baselines import simple_forecasts
+from cwt_ext.forecast.evaluation.flags import flag_labels
+from cwt_ext.forecast.evaluation.scenarios import Outcome
 
 
 def forecast_frame(
     data: Dataset,
     origins: np.ndarray,
-    forecast: np.ndarray,
-    half_widths: dict[float, np.ndarray],
+    outcome: Outcome,
     scored: bool,
 ) -> pd.DataFrame:
     """If `scored`, it has what happened and the simple forecasts, and only rows that have both."""
-    schema = data.schema
+    schema, forecast = data.schema, outcome.forecast
     leads = np.array(schema.layout.leads)
     kept = np.ones(forecast.shape, bool)
     if scored:
@@ -26,6 +28,9 @@ def forecast_frame(
         baselines = simple_forecasts(data, origins)
         _, persistence = next(baselines)
         kept = ~np.isnan(actual + persistence)
+    else:
+        for number, column in enumerate(schema.targets):
+            kept[..., number] = is_open(data.table, column.closed)[origins[:, None] + leads]
     origin, step, target = np.nonzero(kept)
     rows = origins[origin]
 
@@ -38,15 +43,16 @@ def forecast_frame(
     if scored:
         columns["actual"] = actual[kept]
     columns["forecast"] = forecast[kept]
-    for level, width in half_widths.items():
-        columns[f"lower_{100 * level:g}"] = np.maximum(forecast - width, data.floor(origins))[kept]
-        columns[f"upper_{100 * level:g}"] = (forecast + width)[kept]
+    for level, (lower, upper) in outcome.intervals.items():
+        columns[f"lower_{100 * level:g}"] = lower[kept]
+        columns[f"upper_{100 * level:g}"] = upper[kept]
     if data.table.series is not None:
         columns["series"] = _labels(data.series[rows], list(data.table.spans))
     if scored:
         columns["persistence"] = persistence[kept]
         for name, values in baselines:
             columns[name] = np.where(np.isnan(values), persistence, values)[kept]
+    columns["flags"] = flag_labels(outcome.flags, len(origins))[origin]
     return pd.DataFrame(columns, copy=False)
 
 

@@ -22,8 +22,7 @@ class Calibration:
     def fit(
         cls, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
     ) -> "Calibration":
-        restlessness = _restlessness(data, origins)
-        usual = restlessness.mean(axis=0)
+        usual = _restlessness(data, origins, 0).mean(axis=0)
         usual[usual == 0] = 1
         actual = data.actual[origins[:, None] + np.array(data.schema.layout.leads)]
         sizes = np.sort(np.abs(actual - forecast) / _unit(data, origins, usual), axis=0)
@@ -48,14 +47,20 @@ def _normal_width(levels: np.ndarray) -> np.ndarray:
 
 def _unit(data: Dataset, origins: np.ndarray, usual: np.ndarray) -> np.ndarray:
     # Half of the usual is added because a calm window is no promise of a calm horizon.
-    return (_restlessness(data, origins) + usual / 2)[:, None] * data.scale(origins)
+    return (_restlessness(data, origins, usual) + usual / 2)[:, None] * data.scale(origins)
 
 
-def _restlessness(data: Dataset, origins: np.ndarray) -> np.ndarray:
+def _restlessness(data: Dataset, origins: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
     """The mean scaled change from row to row in each window: (origins, targets)."""
     changes = data.schema.window - 1
     if not data.schema.horizon or not changes:
         return np.zeros((len(origins), len(data.schema.targets)))
     latest = data.windows.latest.cpu().double().numpy()
-    running = np.cumsum(np.abs(np.diff(latest, axis=0, prepend=latest[:1])), axis=0)
+    sizes = np.abs(np.diff(latest, axis=0, prepend=latest[:1]))
+    for finding in data.findings.columns:  # a filled or frozen stretch is not a calm one
+        if finding.role == "targets":
+            sizes[finding.age > 0, finding.channel] = (usual + np.zeros(latest.shape[1]))[
+                finding.channel
+            ]
+    running = np.cumsum(sizes, axis=0)
     return (running[origins] - running[origins - changes]) / changes

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from cwt_ext.forecast.data.windows import Batch, WindowLayout, Windows, spread_out
 from cwt_ext.forecast.models.base import Model, Task
-from cwt_ext.forecast.models.experience import Experience
 from cwt_ext.forecast.settings import Settings
 
 _PENALTIES = (1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0, 10.0)
@@ -242,10 +241,7 @@ class Linear(Model):
     def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         super().__init__(settings, layout)
         self.main, self.fallback = Chain(layout), Chain(layout)
-        self.experience = Experience(layout)
-        self.weights = nn.ModuleDict(
-            {"main": self.main, "fallback": self.fallback, "experience": self.experience}
-        )
+        self.weights = nn.ModuleDict({"main": self.main, "fallback": self.fallback})
         self.weights.register_buffer("tolerance", torch.zeros(layout.steps, layout.targets))
         self.weights.to(settings.torch_device)
 
@@ -261,9 +257,7 @@ class Linear(Model):
         return forecast.where((forecast - fallback).abs() <= self.tolerance, fallback)
 
     def fit(self, task: Task) -> None:
-        self.experience.measure(task.windows, task.train)
-        validation = spread_out(task.validation, _MOST_VALIDATION_WINDOWS)
-        task = replace(task, validation=self.experience.ordinary(task.windows, validation))
+        task = replace(task, validation=spread_out(task.validation, _MOST_VALIDATION_WINDOWS))
         self.main.choose(task, levels=True)
         self.choices = {"main": self.main.choices}
         if self.layout.own and any("level" in c["features"] for c in self.main.choices.values()):
@@ -272,18 +266,13 @@ class Linear(Model):
             self._measure_tolerance(task)
 
     def update(self, task: Task) -> None:
-        self.refit(replace(task, train=self.experience.ordinary(task.windows, task.train)))
-
-    def refit(self, task: Task) -> None:
-        """`update`, for windows that are all ordinary."""
-        self.experience.measure(task.windows, task.train)
         self.main.refit(task)
         if "fallback" in self.choices:
             self.fallback.refit(task)
             self._measure_tolerance(task)
 
     def forecast(self, windows: Windows, origins: Tensor) -> Tensor:
-        return self(self.experience.mended(windows.gather(origins)))
+        return self(windows.gather(origins))
 
     def tensors(self) -> dict[str, Tensor]:
         return self.weights.state_dict()

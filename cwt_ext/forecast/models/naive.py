@@ -34,7 +34,11 @@ class Persistence(Model):
         """There is nothing to learn."""
 
     def forecast(self, windows: Windows, origins: Tensor) -> Tensor:
-        return windows.latest[naive_rows(windows, origins, self.season)]
+        rows = naive_rows(windows, origins, self.season).T
+        values = windows.latest[rows]
+        return (windows.edited(values, rows, origins) if self.layout.own else values).transpose(
+            0, 1
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         return {}

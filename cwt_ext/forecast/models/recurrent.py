@@ -58,7 +58,6 @@ class Recurrent(Model):
         if self.linear:
             self.linear.fit(task)
             self.choices["linear"] = self.linear.choices
-            validation = self.linear.experience.ordinary(task.windows, validation)
             self._measure_scales(
                 self.linear, task.windows, spread_out(task.train, _SAMPLED_WINDOWS)
             )
@@ -73,8 +72,7 @@ class Recurrent(Model):
 
     def update(self, task: Task) -> None:
         if self.linear:
-            task = replace(task, train=self.linear.experience.ordinary(task.windows, task.train))
-            self.linear.refit(task)
+            self.linear.update(task)
         if self.trust.any():
             settings = replace(self.settings, epochs=max(1, self.choices["epoch"] // 4))
             objective = _Objective(self, task.windows)
@@ -87,12 +85,11 @@ class Recurrent(Model):
     def parts(self, windows: Windows, origins: Tensor) -> tuple[Tensor | float, Tensor]:
         """The linear path's forecast, and each member's correction in units of `error_scale`."""
         batch = windows.gather(origins)
-        linear = familiar = None
+        linear = None
         if self.linear and self.network.training:
             linear = self.linear.main(batch)
         elif self.linear:  # these rows may be unlike the training rows
-            batch = self.linear.experience.mended(batch)
-            linear, familiar = self.linear(batch), self.linear.experience.knows_levels(batch)
+            linear = self.linear(batch)
         # Only the networks: the linear path carries the level, which needs all its digits.
         reduced = self.network.training and self.settings.precision == "bfloat16"
         with torch.autocast(origins.device.type, torch.bfloat16) if reduced else nullcontext():
@@ -102,9 +99,6 @@ class Recurrent(Model):
         if self.layout.own:
             last = batch.past[-1, :, None, : self.layout.own]
             outputs = outputs + (last - linear) * (self.from_last / self.error_scale)
-            if familiar is not None:  # at new levels, members that see levels give way
-                sees_levels = [not relative for relative in self.network.relative]
-                outputs[sees_levels] *= familiar[:, None, None]
         return linear, outputs
 
     def tensors(self) -> dict[str, Tensor]:

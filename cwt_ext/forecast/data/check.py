@@ -1,0 +1,156 @@
+"""The input check: which readings of a table are unlike those that the model learnt from.
+
+A real change and a fault look alike, so nothing is decided here. Each doubtful column gets a
+second version, as it would read if the change had not happened, and an age for every value that
+is not a fresh reading. `evaluation.scenarios` forecasts from both versions.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cwt_ext.forecast.data.profile import GLITCH, Profile
+from cwt_ext.forecast.data.rows import last_marked, rolling_max, rolling_span
+from cwt_ext.forecast.data.trace import Trace
+
+# In widths of the training range: a reading is doubted, no longer believed, and of no use.
+OUTSIDE, FAR, HOPELESS = 0.2, 1.0, 3.0
+_STRANGE = 1.5  # times the largest such move in training
+_RARE = 8  # more jumps than these are how the process behaves
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A column without its jumps. Each array has a value for every row."""
+
+    path: np.ndarray  # the sum of the ordinary changes
+    jumps: np.ndarray
+    applies: np.ndarray  # whether the window that ends here holds a jump
+    is_flat: np.ndarray  # whether it has moved too far even without them
+    earlier: np.ndarray  # the value here, had it not jumped
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is in doubt about one column. Each array has a value for every row."""
+
+    name: str
+    role: str  # "targets", "past" or "known"
+    channel: int
+    marks: dict[str, np.ndarray]  # by kind of flag
+    age: np.ndarray  # of the last real reading; 0 where there is no doubt
+    values: np.ndarray  # as the model would read them
+    labels: int = 0  # for text, how many channels it has
+    profile: Profile | None = None
+    held: np.ndarray | None = None  # the last plausible value, if some are frozen or out of range
+    faulty: np.ndarray | None = None  # where that is likelier than the reading
+    shift: Shift | None = None
+    moves: np.ndarray | None = None  # the rows at which it jumps, or leaps out of range or back
+
+
+@dataclass(frozen=True)
+class Findings:
+    measured: np.ndarray  # (rows, targets): a reading, and not of a frozen sensor
+    columns: list[Finding] = field(default_factory=list)  # only those in some doubt
+
+    def strange(self, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` that hold a glitch, or a jump of a kind that is rare among them."""
+        strange = np.zeros(len(rows), bool)
+        for column in self.columns:
+            strange |= np.abs(column.values) >= GLITCH
+            if column.moves is not None and np.count_nonzero(column.moves & rows) <= _RARE:
+                strange |= column.moves
+        return strange & rows
+
+
+def check_numbers(
+    name: str, role: str, channel: int, trace: Trace, profile: Profile, window: int
+) -> Finding | None:
+    """A target may leave its range, as it does when it grows. What is known ahead may jump."""
+    values, since = trace.values, trace.last_read
+    excess = profile.excess(values)
+    outside, missing = excess > OUTSIDE, trace.missed >= profile.pause
+    frozen = (trace.run > profile.longest_run) & (role != "known")
+    if frozen.any():
+        resting = np.isin(trace.readings[since], profile.rests)
+        frozen &= ~resting | (trace.run > profile.longest_rest)
+        since = np.where(frozen, trace.run_start - 1, since)  # it may have died with a jump
+
+    rows = np.arange(len(values))
+    inside = last_marked(trace.present & ~outside) if outside.any() else rows
+    doubted, faulty, held = missing | frozen, frozen, None
+    if role != "targets" and outside.any():
+        # Real values drift out of their range, and faulty ones leap.
+        leap = np.abs(values[np.minimum(inside + 1, rows)] - values[inside])
+        leapt = np.where(inside >= trace.start, leap > _STRANGE * profile.jump, excess > FAR)
+        doubted, faulty = doubted | outside, faulty | outside & leapt
+        since = np.where(outside, np.minimum(since, inside), since)
+    if (since != trace.last_read).any() or (doubted & outside).any():
+        held = np.where(since >= trace.start, values[since], np.where(outside, 0, values))
+
+    leaps = faulty & outside & (role == "past")
+    shift, moves = None, leaps != leaps[trace.before]
+    if role != "known":
+        first = rows - window + 1
+        if role == "targets":  # a jump matters for as long as it keeps the target out of range
+            first = np.minimum(first, np.where(outside, inside, first))
+        version, is_old = values, missing
+        if held is not None and role == "past":
+            version, is_old = held, doubted
+        shift = _shift(version, trace, profile, is_old, first.clip(trace.start), window, role)
+    if shift is not None:
+        moves |= shift.jumps | (shift.is_flat > shift.is_flat[trace.before])
+    marks = {"out_of_range": outside, "missing": missing, "frozen": frozen}
+    marks = {kind: rows for kind, rows in marks.items() if rows.any()}
+    if not marks and shift is None:
+        return None
+    age = np.where(doubted, trace.age(since), 0).astype(np.float32)
+    return Finding(name, role, channel, marks, age, values, 0, profile, held, faulty, shift, moves)
+
+
+def check_labels(
+    name: str, role: str, channel: int, labels: int, trace: Trace, pause: float
+) -> Finding | None:
+    """The trace holds each label's position, and -1 for one that the training rows lack."""
+    marks = {"new_label": trace.values == -1, "missing": trace.missed >= pause}
+    marks = {kind: rows for kind, rows in marks.items() if rows.any()}
+    if not marks:
+        return None
+    age = np.any([*marks.values()], axis=0).astype(np.float32)
+    return Finding(name, role, channel, marks, age, trace.values, labels)
+
+
+def _shift(
+    values: np.ndarray,
+    trace: Trace,
+    profile: Profile,
+    is_old: np.ndarray,
+    first: np.ndarray,
+    window: int,
+    role: str,
+) -> Shift | None:
+    """A model takes a shutdown or a meter's reset for a swing, and forecasts its reversal.
+
+    `first` is, for each row, the first row that its window remembers.
+    """
+    is_target = role == "targets"
+    changes = (values - values[trace.before]) * (trace.last_read[trace.before] >= trace.start)
+    jumps = (np.abs(changes) > _STRANGE * profile.jump) & ~is_old[trace.before]
+    if not jumps.any() and not (is_target and np.ptp(values) > _STRANGE * profile.span):
+        return None
+    # In a series that grows, the changes grow with the level.
+    level = rolling_max(values, window, trace.start) - trace.zero
+    top = profile.high - trace.zero
+    growth = np.where(profile.low >= trace.zero - 1e-6, level / top.clip(1e-6), 1).clip(1)
+    limit = _STRANGE * profile.jump * growth[trace.before]
+    jumps &= np.abs(changes) > limit
+    path = np.cumsum(np.where(jumps, profile.drift, changes))
+    is_flat = np.zeros_like(jumps)
+    if is_target:
+        is_flat = rolling_span(path, window, trace.start) > _STRANGE * profile.span * growth[first]
+    applies = is_flat | (last_marked(jumps) > first)
+    if not applies.any():
+        return None
+    earlier = values[first] + np.where(is_flat, 0, path - path[first])
+    has_returned = np.abs(values - earlier) <= limit[first]
+    return Shift(path, jumps, applies, is_flat, np.where(has_returned, values, earlier))

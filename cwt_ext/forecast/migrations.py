@@ -1,0 +1,51 @@
+"""Saved models of earlier formats, brought up to the present one as they are read."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+Description, Tensors = dict[str, Any], dict[str, Tensor]
+
+
+def migrate(description: Description, tensors: Tensors) -> None:
+    """Change both in place. Each step takes a model to the next format."""
+    for step in _STEPS[description["format"] - 1 :]:
+        step(description, tensors)
+
+
+def _from_1(description: Description, tensors: Tensors) -> None:
+    _profiles_from_extremes(description["schema"], tensors)
+
+
+def _profiles_from_extremes(schema: Description, tensors: Tensors) -> None:
+    """Format 1 kept the extremes of training windows for some models, and for others nothing.
+
+    Neither tells how long a live sensor stands still, so none counts as frozen until an update.
+    """
+    names = [name for name in tensors if ".experience." in name]
+    extremes = {name.rpartition(".")[2]: tensors.pop(name).T.tolist() for name in names}
+    for column in schema["targets"] + schema["past"] + schema["known"]:
+        del column["stops_at_zero"]
+    channel = 0
+    for column in (
+        (schema["targets"] if schema["horizon"] else []) + schema["past"] + schema["known"]
+    ):
+        jump, span, low, high = 8.0, 12.0, -5.0, 5.0  # in standard deviations
+        if extremes:
+            jump, span = extremes["reach"][channel][:2]
+            low, high = extremes["levels"][channel]
+            low, high = low - span / 2, high + span / 2
+        channel += len(column["categories"]) or 1
+        if not column["categories"]:
+            column["profile"] = {
+                **{"low": low, "high": high, "jump": jump, "span": span, "drift": 0.0},
+                "spreads": [min(math.sqrt(2), jump / 4 * 2 ** (n / 2)) for n in range(16)],
+                "pause": max(1, schema["max_gap"] * column["is_sparse"]),
+                **{"longest_run": 2**31, "rests": [], "longest_rest": 2**31, "never_falls": False},
+            }
+
+
+_STEPS: list[Callable[[Description, Tensors], None]] = [_from_1]
+FORMAT = len(_STEPS) + 1
