@@ -141,6 +141,7 @@ def test_a_forecast_that_cannot_be_made_is_explained(tmp_path):
     assert {"north", "south"} <= set(page.texts)
 
 
+@pytest.mark.filterwarnings("ignore::cwt_ext.errors.ForecastWarning")
 def test_many_series_have_a_total_a_table_the_largest_and_the_worst(tmp_path):
     parts = [HOURLY.assign(y=(20 + WAVE) * size, site=f"s{size}") for size in range(1, 13)]
     parts[1] = parts[1].assign(y=np.where(ROWS < 320, parts[1]["y"], 60 + 0.01 * WAVE))

@@ -20,10 +20,10 @@ from cwt_ext.forecast.data.windows import Windows, spread_out
 from cwt_ext.forecast.models import Model
 
 CALENDAR = "(calendar)"
-_ORIGINS, _FEWEST_ORIGINS = 256, 16
-_MOST_SWAPS = 16_384  # forecasts, over all inputs
+_ORIGINS, _FEWEST_ORIGINS = 256, 12
+_MOST_SWAPS = 4_096  # forecasts, over all inputs
 _MOST_TRACED, _LEAST_SHARE_TRACED = 8, 0.02
-_ORIGINS_PER_LAG, _MOST_LAGS = 4, 200
+_MOST_LAGS = 200
 _STEP = 0.5  # standard deviations: more than trees ignore, less than saturates a network
 _ONE_WAY = 0.5  # the mean response over the mean size of the responses
 
@@ -136,6 +136,7 @@ class _Tracer:
         layout = data.schema.layout
         self._leads = np.array(layout.leads)
         self._lags = min(layout.window + layout.horizon * bool(layout.known), _MOST_LAGS)
+        self._few = spread_out(origins, max(2, _MOST_LAGS // self._lags))  # each tries every lag
         self._units = np.array([np.mean(target.scale) for target in data.schema.targets])
 
     def trace(self, of: _Input) -> list[dict[str, Any]]:
@@ -150,15 +151,14 @@ class _Tracer:
 
     @cached_property
     def _copies(self) -> _Probe:
-        few = spread_out(self._origins, _ORIGINS_PER_LAG)
-        return _Probe(self._probe.model, self._data.windows, few.repeat(self._lags))
+        return _Probe(self._probe.model, self._data.windows, self._few.repeat(self._lags))
 
     def _lags_and_strongest_start(
         self, of: _Input, respond: Callable[[_Input, Tensor], np.ndarray]
     ) -> tuple[list[int], int]:
         """An edit that starts one row earlier adds that row's effect, which gives the lag."""
         starts = self._leads[-1] * of.is_known - np.arange(self._lags)
-        few = min(_ORIGINS_PER_LAG, len(self._origins))
+        few = len(self._few)
         responses = respond(of, self._data.tensor(starts.repeat(few)))
         responses = responses.reshape(self._lags, few, *responses.shape[1:])
         impulses = np.square(np.diff(responses, axis=0, prepend=0)).sum(axis=1)

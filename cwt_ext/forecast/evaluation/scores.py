@@ -128,7 +128,8 @@ def _target_scores(rows: pd.DataFrame, large: np.ndarray) -> dict[str, Any]:
         "losing_series": [str(s["series"]) for s in series if _is_worse(s["rmse"], s[best])],
     }
     steps = scores_by("step", rows, list(scores["baselines"]))
-    return scores | {"verdict": target_verdict(scores, len(series)), "steps": steps}
+    verdict = target_verdict(scores, len(series), is_soft_sensor=not rows["step"].any())
+    return scores | {"verdict": verdict, "steps": steps}
 
 
 def _judged_together(targets: dict[str, Any]) -> dict[str, Any]:

@@ -24,8 +24,8 @@ def has_narrow_intervals(scores: Scores) -> bool:
     return any(held < float(k) / 100 - _COVERAGE_SLACK for k, held in scores["coverage"].items())
 
 
-def target_verdict(scores: Scores, series: int) -> str:
-    sentences = [_against_baselines(scores)]
+def target_verdict(scores: Scores, series: int, is_soft_sensor: bool) -> str:
+    sentences = [_against_baselines(scores, is_soft_sensor)]
     if (losing := scores["losing_series"]) and series > 1:
         name = BASELINES[scores["best_baseline"]]
         sentences.append(f"It trails {name} on {len(losing):,} of {series:,} series.")
@@ -62,10 +62,10 @@ def number(value: float | None, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
-def _against_baselines(scores: Scores) -> str:
+def _against_baselines(scores: Scores, is_soft_sensor: bool) -> str:
     best, skill = scores["best_baseline"], scores["skill"]
     errors = f"RMSE {number(scores['rmse'])} against {number(scores['baselines'][best]['rmse'])}"
-    rival = f"{BASELINES[best]}, the best simple forecast"
+    rival = BASELINES[best] + ", the best simple forecast" * (not is_soft_sensor)
     if outcome(scores) == "loses":
         winners = _listed([BASELINES[name] for name in scores["loses_to"]])
         return f"The model loses to {winners}: {errors}."

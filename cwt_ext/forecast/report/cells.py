@@ -60,7 +60,7 @@ def against(scores: Scores, simple_rmse: float) -> dict[str, str]:
     return {
         "RMSE": cell(scores["rmse"]),
         "simple RMSE": cell(simple_rmse),
-        "gain": f"{1 - scores['rmse'] / simple_rmse:+.0%}" if simple_rmse else "-",
+        "gain": f"{1 - scores['rmse'] / simple_rmse:+.1%}" if simple_rmse else "-",
         "bias": cell(scores["bias"], SHOWN["bias"][1]),
         **{f"{level}% held": f"{held:.0%}" for level, held in scores["coverage"].items()},
     }

@@ -45,6 +45,8 @@ def write_report(
         page.text(f"{doubt[0].upper()}{doubt[1:].rstrip('.')}.", "bad")
     for target in _sections(page, targets):
         outlook.add_forecast(page, target, tested[target])
+    if not metrics["horizon"]:
+        page.text("The model may have learnt from these rows; judge it by the back-test.", "quiet")
 
     page.heading("How far to trust it")
     _add_verdict(page, metrics)

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -36,13 +36,16 @@ class Outlook:
     @classmethod
     def of(cls, forecaster: Forecaster, table: Table, lab: pd.DataFrame | None) -> Self:
         task = forecaster.describe()
+        given = table.frame
+        if not task["horizon"]:  # a soft sensor estimates every row that it is given
+            given = given.iloc[_last_rows(table, table.spans, task["window"] + _LATEST_ESTIMATES)]
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
             try:
-                forecast = forecaster.predict(table if task["horizon"] else _last_rows(table, task))
+                forecast = forecaster.predict(given)
                 doubts = [str(warning.message) for warning in raised]
             except InputError as error:
                 forecast, doubts = pd.DataFrame({"target": []}), [f"no forecast: {error}"]
-        history = max(24, 4 * task["horizon"], min(3 * task["season"], 12 * task["horizon"]))
+        history = max(24, 5 * task["horizon"], min(3 * task["season"], 12 * task["horizon"]))
         return cls(table, forecast, doubts, history)
 
     def add_forecast(self, page: Page, target: str, backtest: pd.DataFrame) -> None:
@@ -54,7 +57,7 @@ class Outlook:
             self._add_total(page, target, rows, backtest)
             return
         page.text(_in_words(target, rows), "lead")
-        page.charts(self._chart("", target, None, rows, wide=True))
+        page.charts(self._chart("", target, [None], rows, wide=True))
         with page.folded("The values"):
             page.table(_values(rows))
 
@@ -72,7 +75,7 @@ class Outlook:
 
         def draw(title: str, names: list[Any]) -> None:
             page.subheading(title)
-            page.charts(*(self._chart(n, target, n, groups.get_group(n)) for n in names))
+            page.charts(*(self._chart(n, target, [n], groups.get_group(n)) for n in names))
 
         is_few = len(sizes) <= 2 * _SERIES_DRAWN
         largest = list(sizes.index if is_few else sizes.index[:_SERIES_DRAWN])
@@ -108,9 +111,7 @@ class Outlook:
         if total.empty:
             return
         page.text(_in_words(subject, total), "lead")
-        readings = pd.concat(self._readings(target, name, total) for name in names)
-        readings = readings.groupby(level=0).sum(min_count=len(names))
-        page.charts(_chart(subject.capitalize(), readings, total, wide=True))
+        page.charts(self._chart(subject.capitalize(), target, names, total, wide=True))
         tested = _total(backtest[backtest["series"].isin(names)], ["origin", "step"], len(names))
         if len(tested):
             miss = (tested["forecast"] - tested["actual"]).abs().mean()
@@ -118,18 +119,30 @@ class Outlook:
                 f"In the back-test the total was off by {number(miss, 3)} on average.", "quiet"
             )
 
-    def _readings(self, target: str, series: str | None, rows: pd.DataFrame) -> pd.Series:
-        """Those of the last rows, up to the end of the forecast in `rows`."""
-        if target not in self.table.columns:
-            return pd.Series(np.nan, rows["time"])
-        readings = self.table.frame[target].iloc[self.table.spans[series]]
-        first, end = readings.index.searchsorted(rows["time"].iloc[[0, -1]])
-        return readings.iloc[max(0, first - self.history * rows["step"].any()) : end + 1]
-
     def _chart(
-        self, title: str, target: str, series: str | None, rows: pd.DataFrame, wide: bool = False
+        self,
+        title: str,
+        target: str,
+        series: Collection[Any],
+        rows: pd.DataFrame,
+        wide: bool = False,
     ) -> Chart:
-        return _chart(title, self._readings(target, series, rows), rows, wide)
+        """The forecast in `rows`, after the last readings of `series` added up."""
+        is_ahead, lines = rows["step"].any(), []
+        if target in self.table.columns:
+            count = self.history if is_ahead else len(rows)
+            readings = self.table.frame[target].iloc[_last_rows(self.table, series, count)]
+            readings = readings.groupby(level=0).sum(min_count=len(series))
+            lines.append(Line("actual", readings.index, readings, "ink"))
+            # The fan opens from the last reading, or the interval of one step would have no width.
+            last = readings[readings.index < rows["time"].iloc[0]].dropna().tail(1)
+            start = dict.fromkeys(rows.filter(regex="^(forecast|lower_|upper_)"), last.to_numpy())
+            rows = (
+                pd.concat([pd.DataFrame({"time": last.index} | start), rows]) if len(last) else rows
+            )
+        name = "forecast" if is_ahead else "estimate"
+        lines.append(Line(name, rows["time"], rows["forecast"], "blue", bands=interval_bands(rows)))
+        return line_chart(title, lines, wide=wide)
 
 
 def interval_bands(rows: pd.DataFrame) -> dict[str, tuple[Any, Any]]:
@@ -139,25 +152,14 @@ def interval_bands(rows: pd.DataFrame) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _last_rows(table: Table, task: dict[str, Any]) -> pd.DataFrame:
-    """A soft sensor estimates every row that it is given."""
-    count = task["window"] - 1 + _LATEST_ESTIMATES
-    rows = [np.arange(span.start, span.stop)[-count:] for span in table.spans.values()]
-    return table.frame.iloc[np.concatenate(rows)]
+def _last_rows(table: Table, series: Collection[Any], count: int) -> np.ndarray:
+    spans = (table.spans[name] for name in series)
+    return np.concatenate([np.arange(max(s.start, s.stop - count), s.stop) for s in spans])
 
 
 def _total(rows: pd.DataFrame, keys: list[str], series: int) -> pd.DataFrame:
     sums = rows.groupby(keys)[rows.columns.intersection(["forecast", "actual"])]
     return sums.sum(min_count=series).dropna().reset_index()
-
-
-def _chart(title: str, readings: pd.Series, rows: pd.DataFrame, wide: bool) -> Chart:
-    name = "forecast" if rows["step"].any() else "estimate"
-    lines = [
-        Line("actual", readings.index, readings, "ink"),
-        Line(name, rows["time"], rows["forecast"], "blue", bands=interval_bands(rows)),
-    ]
-    return line_chart(title, lines, wide=wide)
 
 
 def _in_words(subject: str, rows: pd.DataFrame) -> str:
@@ -201,13 +203,11 @@ def _values(rows: pd.DataFrame) -> pd.DataFrame:
     cells = {"time": written(pd.Index(rows["time"])), "forecast": [*map(amount, rows["forecast"])]}
     for name, band in interval_bands(rows).items():
         cells[name] = [f"{amount(low)} to {amount(high)}" for low, high in zip(*band, strict=True)]
-    if "flags" in rows and (rows["flags"] != "").any():
+    if (rows["flags"] != "").any():
         cells["flags"] = list(rows["flags"])
     return pd.DataFrame(cells)
 
 
 def _flags_by_series(rows: pd.DataFrame) -> dict[str, str]:
-    if "flags" not in rows:
-        return {}
     flagged = rows[rows["flags"] != ""]
     return dict(zip(flagged["series"], flagged["flags"], strict=True))
