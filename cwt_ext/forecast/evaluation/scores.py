@@ -167,5 +167,5 @@ def _is_worse(rmse: float, other: float) -> bool:
     return rmse > other * (1 + _ROUNDING)
 
 
-def _share(part: float, whole: int) -> float | None:
+def _share(part: float | np.integer, whole: int | np.integer) -> float | None:
     return float(part / whole) if whole else None

@@ -119,7 +119,7 @@ def _add_backtest(
     page.table(cells.score_table(model, scores), highlight=0)
     series = None
     if table.series is not None:
-        series = rows["actual"].abs().groupby(rows["series"], observed=True).mean().idxmax()
+        series = str(rows["actual"].abs().groupby(rows["series"], observed=True).mean().idxmax())
         rows = rows[rows["series"] == series]
     times = table.frame.index[table.spans[series]]
     title = "Back-test" if series is None else f"Back-test of the largest series, {series}"

@@ -91,7 +91,7 @@ class Outlook:
         cells = pd.DataFrame(
             {"series": name, "mean forecast": number(size)}
             | (against(tested[name], tested[name][simple]) if name in tested else {})
-            | ({"flags": flags.get(name, "")} if flags else {})
+            | ({"flags": flags.get(str(name), "")} if flags else {})
             for name, size in sizes.head(_MOST_SERIES_LISTED).items()
         ).fillna("-")
         page.subheading("Forecast and back-test by series, largest first")
@@ -158,7 +158,7 @@ def _last_rows(table: Table, series: Collection[Any], count: int) -> np.ndarray:
 
 
 def _total(rows: pd.DataFrame, keys: list[str], series: int) -> pd.DataFrame:
-    sums = rows.groupby(keys)[rows.columns.intersection(["forecast", "actual"])]
+    sums = rows.groupby(keys)[[name for name in ("forecast", "actual") if name in rows]]
     return sums.sum(min_count=series).dropna().reset_index()
 
 
