@@ -14,6 +14,7 @@ from cwt_ext.cli.info import info
 from cwt_ext.cli.inspect import inspect
 from cwt_ext.cli.score import score
 from cwt_ext.cli.sweep import sweep
+from cwt_ext.cli.update import update
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
 
@@ -23,7 +24,19 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, info, inspect, fit, forecast, score, explain, compare, sweep, attention):
+for command in (
+    demo,
+    info,
+    inspect,
+    fit,
+    forecast,
+    score,
+    update,
+    explain,
+    compare,
+    sweep,
+    attention,
+):
     app.command()(command)
 
 

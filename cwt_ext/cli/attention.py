@@ -24,8 +24,8 @@ def attention(
     """Write a model's attention weights as a table and a heat map."""
     from cwt_ext.cli.display import say
     from cwt_ext.forecast import Forecaster, read_table
+    from cwt_ext.forecast.files import replacing
     from cwt_ext.forecast.pipeline import require_room_for_results
-    from cwt_ext.forecast.storage import replacing
     from cwt_ext.forecast.studies import attention_weights, plot_attention
     from cwt_ext.tables import write_csv
 

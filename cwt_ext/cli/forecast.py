@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cwt_ext.cli.options import File, Overwrite
+from cwt_ext.cli.options import File, Lab, ModelFolder, Overwrite
 from cwt_ext.cli.reading import with_reading_options
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
@@ -17,12 +17,13 @@ FLAGGED = 3
 
 @with_reading_options
 def forecast(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of cwt fit.")],
+    folder: ModelFolder,
     file: File,
     reading: dict[str, Any],
     future: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Coming values of the inputs known ahead.")
     ] = None,
+    lab: Lab = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")
     ] = None,
@@ -34,13 +35,13 @@ def forecast(
 ) -> None:
     """Forecast the steps after a file's last row, with intervals, as CSV."""
     from cwt_ext.forecast import Forecaster
-    from cwt_ext.forecast.storage import replacing
+    from cwt_ext.forecast.files import replacing
     from cwt_ext.tables import read_table, write_csv
 
     if out is not None and out.exists():
         if out.is_dir():
             raise InputError(f"{out} is a folder; give --out the name of a CSV file")
-        if any(out.samefile(source) for source in (file, future) if source):
+        if any(out.samefile(source) for source in (file, future, lab) if source):
             raise InputError(f"{out} holds the readings; choose another --out")
         if not overwrite:
             raise InputError(f"{out} already exists; choose another --out, or add --overwrite")
@@ -51,7 +52,7 @@ def forecast(
         shared = {name: value for name, value in reading.items() if name not in ("sheet", "valid")}
         later = read_table(future, like=schema.future_reading, **shared)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
-        frame = forecaster.predict(table, later)
+        frame = forecaster.predict(table, later, lab=lab)
     for warning in raised:
         print(f"warning: {for_terminal(warning.message)}", file=sys.stderr)
     if out is None:

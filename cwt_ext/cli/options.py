@@ -11,6 +11,12 @@ File = Annotated[Path, typer.Argument(help="CSV or other text, a workbook, or Pa
 Target = Annotated[list[str], typer.Option(metavar="COL", help="Column to forecast. Repeatable.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results.")]
 ModelFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of cwt fit.")]
+Lab = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Lab values of a soft sensor's target, to correct its drift."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
 

@@ -27,9 +27,9 @@ def score(
     from cwt_ext.cli import display
     from cwt_ext.errors import InputError
     from cwt_ext.forecast import Forecaster
+    from cwt_ext.forecast.files import replacing
     from cwt_ext.forecast.pipeline import require_room_for_results, saved_metrics
     from cwt_ext.forecast.report import write_report
-    from cwt_ext.forecast.storage import replacing
     from cwt_ext.tables import as_table, read_table
 
     if report is not None:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,31 +23,24 @@ from cwt_ext.forecast.evaluation.drivers import find_drivers
 from cwt_ext.forecast.evaluation.flags import warn
 from cwt_ext.forecast.evaluation.frames import forecast_frame
 from cwt_ext.forecast.evaluation.intervals import Calibration
+from cwt_ext.forecast.evaluation.lab import Correction
 from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios, point_forecast
 from cwt_ext.forecast.evaluation.scores import score
+from cwt_ext.forecast.fitted import Fitted
 from cwt_ext.forecast.migrations import migrate
 from cwt_ext.forecast.models import Model, Task, model_class
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.loop import Epoch, EpochCallback
 from cwt_ext.forecast.training.ranks import Ranks
 from cwt_ext.forecast.training.run import TrainingRun
+from cwt_ext.forecast.updating import updated
 from cwt_ext.tables import Table, as_table
 
 MOST_FORECASTS = 50_000_000
 _FEWEST_WINDOWS = {"training": 8, "validation": 2}
 
+Source = pd.DataFrame | Table | str | os.PathLike[str]
 Names = str | Iterable[str] | None
-
-
-@dataclass
-class Fitted:
-    """What `fit` leaves behind."""
-
-    schema: Schema
-    model: Model
-    calibration: Calibration
-    seen: TrainingCutoff
-    summary: dict[str, Any]  # plain JSON: the split, and the error on validation rows
 
 
 class Forecaster:
@@ -65,7 +59,7 @@ class Forecaster:
 
     def fit(
         self,
-        table: pd.DataFrame,
+        table: Source,
         target: Names,
         *,
         known: Names = (),
@@ -96,7 +90,7 @@ class Forecaster:
                 at = f" from origin_time {settings.origin_time}" if settings.origin_time else ""
                 raise InputError(
                     f"the {part} rows hold no horizon of {settings.horizon}{at} with a reading of "
-                    "the target; see --split"
+                    "the target; see `split`"
                 )
         _require_room(len(tested), schema)
 
@@ -120,41 +114,43 @@ class Forecaster:
         test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
         calibration = Calibration.fit(data, checked, forecast, settings.intervals)
         seen = TrainingCutoff.of(data, parts < TEST, test_rows)
-        self._fitted = Fitted(schema, model, calibration, seen, summary)
+        self._fitted = Fitted(schema, model, calibration, seen, seen, summary)
         return self
 
     def update(
         self,
-        table: pd.DataFrame,
+        table: Source,
         *,
+        trial: bool = True,
         progress: EpochCallback | None = None,
         run: TrainingRun | None = None,
     ) -> Self:
-        """Go on training on every row of `table`, the whole history with the newest rows.
+        """Take in new rows, with or without the history before them. None can be scored again.
 
-        Choices and intervals stay as validated. These rows can no longer be back-tested.
+        The intervals are recalibrated. The weights are trained further if that passes a trial on
+        the newest rows, or with `trial=False` in any case. An interrupted update changes nothing.
         """
-        fitted = self.fitted
-        data = self._with_targets(table)
-        everything = np.ones(len(data.times), bool)
-        origins = data.tensor(self._learnable(data, everything, "training"))
-        run = run or TrainingRun()
+        fitted, run = self.fitted, run or TrainingRun()
+        data = self._with_targets(table, deepcopy(fitted.schema))
+        data.refuse_hopeless()
         start = [asdict(fitted.seen), *map(asdict, fitted.model.history)]
         run.begin(data.table, self.settings, start=start)
-        # Noted first, so that an interrupted update does not pass its rows off as unseen.
-        fitted.seen = fitted.seen.joined(TrainingCutoff.of(data, everything))
-        fitted.summary["updated"] = True
-        data.measure(everything)
-        fitted.model.update(Task(data.windows, origins, origins[:0], progress, run))
-        _follow_rank_zero(fitted.model, run.ranks)
+
+        def train(model: Model, origins: np.ndarray) -> None:
+            learnt = data.tensor(origins)
+            model.update(Task(data.windows, learnt, learnt[:0], progress, run))
+            _follow_rank_zero(model, run.ranks)
+
+        self._fitted = updated(fitted, data, self.settings, train, run.ranks, trial)
         return self
 
     def predict(
-        self, table: pd.DataFrame | Table, future: pd.DataFrame | None = None
+        self, table: Source, future: Source | None = None, *, lab: Source | None = None
     ) -> pd.DataFrame:
         """The `horizon` steps after the table's last row; for a soft sensor, every row it can.
 
         Inputs known ahead come from `future`, or from last rows whose other columns are empty.
+        `lab` has times and values of a soft sensor's target; each corrects the rows after it.
         """
         schema, origin_time = self.fitted.schema, self.settings.origin_time
         if future is not None and not (schema.known and schema.horizon):
@@ -174,7 +170,7 @@ class Forecaster:
             if not len(origins):
                 raise InputError(f"the model reads {schema.window} rows; the table has too few")
         data.refuse_hopeless()
-        outcome = self.outcome(data, origins)
+        outcome = self.outcome(data, origins, lab)
         outcome.flags.update(flags)
         frame = forecast_frame(data, origins, outcome, scored=False)
         if frame.empty:
@@ -182,17 +178,17 @@ class Forecaster:
         warn(outcome.flags, remarks)
         return frame
 
-    def backtest(self, table: pd.DataFrame | Table) -> pd.DataFrame:
+    def backtest(self, table: Source, *, lab: Source | None = None) -> pd.DataFrame:
         """Forecast from every origin whose horizon lies after the rows that the model has seen.
 
         There is a row per origin, step and target that has a reading. `score` sums it up.
         """
-        data = self._with_targets(table)
+        data = self._with_targets(table, self.fitted.schema)
         seen = self.fitted.seen
         origins = self._scored(data, seen.unseen(data))
         frame = pd.DataFrame()
         if len(origins):
-            frame = forecast_frame(data, origins, self.outcome(data, origins), scored=True)
+            frame = forecast_frame(data, origins, self.outcome(data, origins, lab), scored=True)
         if frame.empty:
             until = f" up to {seen.until}" if seen.until else ""
             raise InputError(
@@ -203,18 +199,22 @@ class Forecaster:
         return frame
 
     def score(
-        self, table: pd.DataFrame | Table, *, reference: Mapping[str, Any] | None = None
+        self,
+        table: Source,
+        *,
+        reference: Mapping[str, Any] | None = None,
+        lab: Source | None = None,
     ) -> dict[str, Any]:
         """`score(backtest(table))` and `describe()`, and under `drift` whether the error has grown.
 
         Drift is measured from `reference`, which is earlier scores; else from the validation rows.
         """
-        backtest, described = self.backtest(table), self.describe()
+        backtest, described = self.backtest(table, lab=lab), self.describe()
         scored = {"start": str(backtest["time"].min()), "end": str(backtest["time"].max())}
         found = drift(backtest, described, reference)
         return {**score(backtest), **described, "scored": scored, "drift": found}
 
-    def explain(self, table: pd.DataFrame | Table) -> dict[str, Any]:
+    def explain(self, table: Source) -> dict[str, Any]:
         """Which inputs move the forecasts over `table`, which way and at what lag; plain JSON."""
         schema = self.fitted.schema
         data = Dataset(as_table(table, like=schema.reading), schema, self.settings.torch_device)
@@ -250,6 +250,7 @@ class Forecaster:
             "choices": fitted.model.choices,
             "history": [asdict(epoch) for epoch in fitted.model.history],
             "seen": asdict(fitted.seen),
+            "trained": asdict(fitted.trained),
         }
         tensors = {f"model.{name}": value for name, value in fitted.model.tensors().items()}
         for name, values in asdict(fitted.calibration).items():
@@ -274,8 +275,8 @@ class Forecaster:
             model.history = [Epoch(**epoch) for epoch in saved["history"]]
             model.restore(section("model."))
             calibration = Calibration(**{n: t.numpy() for n, t in section("calibration.").items()})
-            seen = TrainingCutoff(**saved["seen"])
-            forecaster._fitted = Fitted(schema, model, calibration, seen, saved["summary"])
+            seen, trained = (TrainingCutoff(**saved[name]) for name in ("seen", "trained"))
+            forecaster._fitted = Fitted(schema, model, calibration, seen, trained, saved["summary"])
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
@@ -283,8 +284,7 @@ class Forecaster:
             raise storage.damaged(folder, cause) from error
         return forecaster
 
-    def _with_targets(self, table: pd.DataFrame | Table) -> Dataset:
-        schema = self.fitted.schema
+    def _with_targets(self, table: Source, schema: Schema) -> Dataset:
         tidy = as_table(table, like=schema.reading)
         require_columns(tidy, [column.name for column in schema.targets], "a target")
         return Dataset(tidy, schema, self.settings.torch_device)
@@ -293,22 +293,32 @@ class Forecaster:
         return data.at_time_of_day(data.origins(rows), self.settings.origin_time)
 
     def _learnable(self, data: Dataset, rows: np.ndarray, part: str) -> np.ndarray:
-        # A model that is told the time of day learns more from all origins than from one a day.
-        origins = data.origins(rows) if "day" in data.schema.cycles else self._scored(data, rows)
-        origins = data.fit_to_learn_from(origins)
+        origins = data.learnable(rows, self.settings.origin_time)
         if len(origins) < _FEWEST_WINDOWS[part]:
             raise InputError(
                 f"too few rows: the {rows.sum():,} {part} rows give {len(origins)} windows of "
                 f"{data.schema.window} with a horizon of {data.schema.horizon} and a reading, and "
-                f"{_FEWEST_WINDOWS[part]} are needed; shorten --window or --horizon, "
-                "or see --split and --max-gap"
+                f"{_FEWEST_WINDOWS[part]} are needed; shorten `window` or `horizon`, "
+                "or see `split` and `max_gap`"
             )
         return origins
 
-    def outcome(self, data: Dataset, origins: np.ndarray) -> Outcome:
+    def outcome(self, data: Dataset, origins: np.ndarray, lab: Source | None = None) -> Outcome:
+        """The forecasts, intervals and flags from these rows of an encoded table."""
+        fitted, levels = self.fitted, self.settings.intervals
         _require_room(len(origins), data.schema)
-        widths = self.fitted.calibration.half_widths(data, origins)
-        return Scenarios(self.fitted.model, data, origins).outcome(self.settings.intervals, widths)
+        widths, bias = fitted.calibration.half_widths(data, origins), None
+        if lab is not None:
+            if data.schema.horizon:
+                raise InputError("`lab` is for a soft sensor; this model reads its target anyway")
+            samples = as_table(lab, like=data.schema.lab_reading)
+            usual = fitted.summary.get("validation_rmse_by_target")
+            usual = np.broadcast_to(
+                usual or fitted.summary["validation_rmse"], data.actual.shape[1]
+            )
+            correction = Correction.of(fitted.model, data, samples, usual)
+            widths, bias = correction.half_widths(widths, levels, origins), correction.bias
+        return Scenarios(fitted.model, data, origins, bias).outcome(levels, widths)
 
 
 def _follow_rank_zero(model: Model, ranks: Ranks) -> None:
@@ -331,7 +341,7 @@ def _require_room(origins: int, schema: Schema) -> None:
     if (count := origins * schema.layout.steps * len(schema.targets)) > MOST_FORECASTS:
         raise InputError(
             f"{count:,} forecasts (origins × steps × targets) are over the limit of "
-            f"{MOST_FORECASTS:,}; use fewer test rows (--split), --origin-time or --resample"
+            f"{MOST_FORECASTS:,}; use fewer test rows (`split`), `origin_time` or `resample`"
         )
 
 

@@ -17,6 +17,7 @@ def migrate(description: Description, tensors: Tensors) -> None:
 
 def _from_1(description: Description, tensors: Tensors) -> None:
     _profiles_from_extremes(description["schema"], tensors)
+    description["trained"] = description["seen"]
 
 
 def _profiles_from_extremes(schema: Description, tensors: Tensors) -> None:

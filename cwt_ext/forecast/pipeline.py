@@ -9,13 +9,15 @@ from typing import Any, Protocol
 
 import pandas as pd
 
-from cwt_ext.errors import InputError
+from cwt_ext.errors import InputError, counted
 from cwt_ext.forecast.evaluation.scores import score
+from cwt_ext.forecast.files import remove_partials, replacing
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.report import write_report
-from cwt_ext.forecast.storage import DESCRIPTION, remove_partials, replacing
+from cwt_ext.forecast.storage import DESCRIPTION
 from cwt_ext.forecast.training.loop import EpochCallback
-from cwt_ext.forecast.training.run import TrainingRun, training_run
+from cwt_ext.forecast.training.ranks import launched_rank
+from cwt_ext.forecast.training.run import TrainingRun, exclusive, training_run
 from cwt_ext.tables import as_table, write_csv
 
 METRICS, BACKTEST, REPORT = "metrics.json", "backtest.csv", "report.html"
@@ -37,6 +39,8 @@ def run_into(
     out: Path, device: str, overwrite: bool, replace_results: bool = False
 ) -> Iterator[TrainingRun]:
     """Join the other ranks, and take up the run that was interrupted in `out` if there is one."""
+    if launched_rank()[0] == 0:
+        require_room_for_results(out, True)  # the lock needs a folder to lie in
     with training_run(out / CHECKPOINT, device=device, overwrite=overwrite) as run:
         may_replace = overwrite or replace_results or run.has_results
         run.ranks.on_rank_zero(lambda: require_room_for_results(out, may_replace))
@@ -67,12 +71,28 @@ def run_pipeline(
 
     if update:
         with display.training_progress("Updating") as progress:
-            forecaster.update(table, progress=progress, run=run)
+            forecaster.update(table, trial=False, progress=progress, run=run)
         run.ranks.on_rank_zero(lambda: forecaster.save(out, overwrite=True))
         display.say("After scoring, the model was brought up to date on the newest rows.")
     # Last, since it opens with the saved model's forecast.
     run.ranks.on_rank_zero(lambda: _write_report(out, forecaster, table, *results[0]))
     display.say(f"Saved the model, {METRICS}, {BACKTEST} and {REPORT} in {out}")
+
+
+def update_saved(
+    folder: Path, file: Path, reading: dict[str, Any], device: str, display: Display
+) -> None:
+    """What `cwt update` does. It keeps no checkpoint: an interrupted one changes nothing."""
+    Forecaster.load(folder)  # so that a wrong folder is named as such, and gets no lock
+    with training_run(device=device) as run, exclusive(folder / CHECKPOINT, run.ranks):
+        forecaster = Forecaster.load(folder, device=device)
+        table = as_table(file, like=forecaster.fitted.schema.reading, **reading)
+        with display.training_progress("Updating") as progress:
+            forecaster.update(table, progress=progress, run=run)
+        run.ranks.on_rank_zero(lambda: forecaster.save(folder, overwrite=True))
+    done = forecaster.describe()["last_update"]
+    weights = "were trained again" if done["retrained"] else f"stay: {done['reason']}"
+    display.say(f"Took in {counted(done['new_rows'], 'new row')}. The weights {weights}.")
 
 
 def _write_results(
@@ -115,7 +135,7 @@ def require_room_for_results(
     taken = [name for name in names if os.path.lexists(out / name)]
     if taken and not overwrite:
         raise InputError(
-            f"{out} already holds {', '.join(taken)}; choose another --out, or add --overwrite"
+            f"{out} already holds {', '.join(taken)}; choose another `out`, or `overwrite=True`"
         )
 
 

@@ -4,9 +4,6 @@ import hashlib
 import json
 import os
 import re
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +11,12 @@ import safetensors.torch
 from torch import Tensor
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.files import locked, replacing
 from cwt_ext.forecast.migrations import FORMAT
 
 DESCRIPTION = "model.json"
+_SECONDS_WAITED = 60  # for another process to finish saving
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It takes the place of `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
-    try:
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def remove_partials(folder: Path, pattern: str) -> None:
-    """Remove what processes left when killed inside `replacing`, for names that match."""
-    for partial in folder.glob(f".{'[0-9a-f]' * 8}.{pattern}"):
-        partial.unlink(missing_ok=True)
 
 
 def write_model(
@@ -45,31 +25,38 @@ def write_model(
     """Weights are named after their content, so one rename swaps the old model for the new."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; a model is saved as a folder")
-    if os.path.lexists(folder / DESCRIPTION) and not overwrite:
-        raise InputError(f"{folder} already holds a model; pass overwrite=True to replace it")
-    try:
-        replaced = _read_description(folder)["weights"]
-    except InputError:
-        replaced = None
     weights = safetensors.torch.save({n: t.cpu().contiguous().clone() for n, t in tensors.items()})
-    content = {"format": FORMAT, "weights": _weights_name(weights), **description}
+    name = _weights_name(weights)
+    content = description | {"format": FORMAT, "weights": name}
     text = json.dumps(content | {"checksum": _checksum(content)}, indent=1, allow_nan=False)
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / _weights_name(weights)) as path:
-        path.write_bytes(weights)
-    with replacing(folder / DESCRIPTION) as path:
-        path.write_text(text + "\n", encoding="utf-8")
-    if replaced not in (None, content["weights"]):
-        (folder / replaced).unlink(missing_ok=True)
+    home = _home(folder)
+    with locked(home / DESCRIPTION, _SECONDS_WAITED):
+        if os.path.lexists(folder / DESCRIPTION) and not overwrite:
+            raise InputError(
+                f"{folder} already holds a model; to replace it, pass `overwrite=True`"
+            )
+        try:
+            replaced = home / _read_description(folder)["weights"]
+        except InputError:
+            replaced = home / name
+        with replacing(home / name, like=replaced) as path:
+            path.write_bytes(weights)
+        with replacing(folder / DESCRIPTION) as path:
+            path.write_text(text + "\n", encoding="utf-8")
+        if replaced.name != name:
+            replaced.unlink(missing_ok=True)
 
 
 def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     description = _read_description(folder)
     name = description["weights"]
-    if not (folder / name).is_file():
-        raise damaged(folder, f"{name} is missing")
-    weights = (folder / name).read_bytes()
+    try:
+        weights = (_home(folder) / name).read_bytes()
+    except (FileNotFoundError, IsADirectoryError):
+        if _read_description(folder)["weights"] != name:  # an update has just replaced it
+            return read_model(folder)
+        raise damaged(folder, f"{name} is missing") from None
     if _weights_name(weights) != name:
         raise damaged(folder, f"{name} has changed since it was saved")
     try:
@@ -80,6 +67,14 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def damaged(folder: Path, cause: str) -> InputError:
     return InputError(f"the model in {folder} is damaged: {cause}")
+
+
+def _home(folder: Path) -> Path:
+    """Where the weights are: beside the description, if that is a link to another model's."""
+    real = Path(os.path.realpath(folder / DESCRIPTION))
+    return (
+        real.parent if real.name == DESCRIPTION and (folder / DESCRIPTION).is_symlink() else folder
+    )
 
 
 def _read_description(folder: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from forecast_cases import plant, rmse
 
 from cwt_ext.cli import main, options
 from cwt_ext.forecast import Forecaster, InputError, Settings
+from cwt_ext.forecast.pipeline import run_into
 
 QUICK = "--window 12 --hidden 6 --members 2 --epochs 2"
 FIT = f"fit plant.csv --target y --out run {QUICK}"
@@ -73,6 +75,43 @@ def test_a_forecast_from_an_old_reading_comes_with_a_warning(cwt):
     plant().assign(y=plant()["y"][:-10]).to_csv("stale.csv")
     assert "'y': no recent reading" in cwt("forecast run stale.csv").err
     assert "no inputs known ahead" in cwt("forecast run plant.csv --future plant.csv", status=1).err
+
+
+def test_strict_writes_the_forecast_and_fails_on_a_flag(cwt):
+    cwt(f"{FIT} --model linear")
+    cwt("forecast run plant.csv --strict")
+    plant().assign(lead=plant()["lead"][:-10]).to_csv("dead.csv")
+    assert cwt("forecast run dead.csv --strict", status=3).out.endswith(",missing:lead\n")
+
+
+def test_update_replaces_the_model_and_leaves_the_scores(cwt, tmp_path):
+    cwt(f"{FIT} --model linear")
+    metrics = (tmp_path / "run/metrics.json").read_bytes()
+    longer = pd.concat([plant(), plant(900, seed=1)[600:]])
+    longer[600:624].to_csv("day.csv")
+    assert "24 new rows. The weights stay" in cwt("update run day.csv").out
+    longer[:800].to_csv("all.csv")
+    assert "176 new rows. The weights were trained again" in cwt("update run all.csv").out
+    assert len(Forecaster.load("run").backtest(longer)) == 100
+    assert (tmp_path / "run/metrics.json").read_bytes() == metrics
+    assert "not a saved model" in cwt("update nowhere all.csv", status=1).err
+
+
+def test_a_folder_that_a_fit_is_writing_to_is_refused(cwt):
+    cwt(f"{FIT} --model linear")
+    with run_into(Path("run"), "cpu", overwrite=True):
+        for line in (f"{FIT} --overwrite", "update run plant.csv"):
+            assert "another fit or update" in cwt(line, status=1).err
+
+
+def test_lab_values_from_a_file(cwt):
+    cwt(f"{FIT} --model linear --horizon 0")
+    (plant()[["y"]] + 0.3).to_csv("lab.csv")
+    plain, corrected = (
+        pd.read_csv(io.StringIO(cwt(f"forecast run plant.csv {more}").out))["forecast"][-100:]
+        for more in ("", "--lab lab.csv")
+    )
+    assert (corrected - plain).mean() == pytest.approx(0.3, abs=0.03)
 
 
 def test_the_encoding_of_the_fit_is_remembered(cwt):

@@ -1,6 +1,7 @@
 """Saving, loading, and what a loaded model does with the wrong table."""
 
 import json
+import os
 import random
 import shutil
 
@@ -117,7 +118,7 @@ def test_an_interrupted_save_leaves_the_old_model(model, folder, monkeypatch, wr
         if next(allowed, None) is None:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(storage.os, "fsync", fsync)
+    monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(KeyboardInterrupt):
         small(model="linear").fit(plant(), "y").save(folder, overwrite=True)
     pd.testing.assert_frame_equal(Forecaster.load(folder).predict(plant()), model.predict(plant()))

@@ -208,13 +208,13 @@ def test_the_simulated_cooler_is_repeatable_and_physical():
         ({}, {"target": []}, "at least one target"),
         ({}, {"target": "y", "known": "y"}, "both a target and known ahead"),
         ({}, {"target": "y", "drop": "z"}, "no column 'z'"),
-        ({"window": 500}, {"target": "y"}, "too few rows.*--window"),
+        ({"window": 500}, {"target": "y"}, "too few rows.*`window`"),
         ({"horizon": 110}, {"target": "y"}, "60 validation rows"),
         ({"split": "70,10,20"}, {"target": "y"}, "for shares write 0.7,0.1,0.2"),
         ({}, {"target": "LEAD"}, "did you mean 'lead'"),
         ({"horizon": 0}, {"target": "y", "drop": ["lead", "plan"]}, "none is usable"),
         ({"origin_time": "05:30"}, {"target": "y"}, "origin_time 05:30"),
-        ({"lr": 1e30}, {"target": "y"}, "not finite in epoch 1.*--lr"),
+        ({"lr": 1e30}, {"target": "y"}, "not finite in epoch 1.*`lr`"),
         ({"device": "abacus"}, {"target": "y"}, "device 'abacus'"),
     ],
 )
@@ -293,7 +293,7 @@ def test_any_small_task_gives_finite_ordered_forecasts_or_a_clear_refusal(seed, 
     try:
         model.fit(table, targets, series=series, drop=pick([], ["plan"]))
     except InputError as error:
-        assert re.search("too few rows|none is usable|see --split", str(error))
+        assert re.search("too few rows|none is usable|see `split`", str(error))
         return
     model.save(tmp_path)
     score(model.backtest(table))

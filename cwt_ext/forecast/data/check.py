@@ -16,6 +16,7 @@ from cwt_ext.forecast.data.trace import Trace
 # In widths of the training range: a reading is doubted, no longer believed, and of no use.
 OUTSIDE, FAR, HOPELESS = 0.2, 1.0, 3.0
 _STRANGE = 1.5  # times the largest such move in training
+_LASTING = 0.05  # of the rows
 _RARE = 8  # more jumps than these are how the process behaves
 
 
@@ -51,16 +52,35 @@ class Finding:
 @dataclass(frozen=True)
 class Findings:
     measured: np.ndarray  # (rows, targets): a reading, and not of a frozen sensor
+    series: np.ndarray  # of each row
+    window: int
     columns: list[Finding] = field(default_factory=list)  # only those in some doubt
 
     def strange(self, rows: np.ndarray) -> np.ndarray:
-        """Those of `rows` that hold a glitch, or a jump of a kind that is rare among them."""
+        """Those of `rows` that no model should learn from: faults, and jumps if they are rare.
+
+        An input that leapt out of its range and has stayed there for long has moved for good.
+        """
         strange = np.zeros(len(rows), bool)
         for column in self.columns:
             strange |= np.abs(column.values) >= GLITCH
             if column.moves is not None and np.count_nonzero(column.moves & rows) <= _RARE:
                 strange |= column.moves
+            if column.role == "targets":
+                strange |= column.marks.get("frozen", False)
+            elif column.role == "past" and column.faulty is not None and column.held is not None:
+                leapt = rows & column.faulty & column.marks.get("out_of_range", False)
+                lasting = self._has_lasted(leapt, rows)
+                strange |= leapt & (~lasting | column.marks.get("frozen", False))
         return strange & rows
+
+    def _has_lasted(self, marked: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The long marked stretches that reach the last of their series' `rows`."""
+        last = np.full(self.series[-1] + 1, -1)
+        np.maximum.at(last, self.series[rows & ~marked], np.flatnonzero(rows & ~marked))
+        ongoing = marked & (np.arange(len(rows)) > last[self.series])
+        long = np.maximum(_LASTING * np.bincount(self.series, rows), 2 * self.window)
+        return ongoing & (np.bincount(self.series, ongoing) >= long)[self.series]
 
 
 def check_numbers(

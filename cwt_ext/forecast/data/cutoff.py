@@ -1,6 +1,7 @@
 """Which rows a model has learnt from, so that a back-test never scores them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from datetime import tzinfo
 
 import numpy as np
@@ -9,6 +10,8 @@ import pandas as pd
 from cwt_ext.forecast.data.dataset import Dataset
 
 _RUN = 12
+_EXCERPT = 32
+_MOST_EXCERPTS = 16  # of a lone series
 _MOST_MARKS = 1_000
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -16,18 +19,25 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 @dataclass(frozen=True)
 class TrainingCutoff:
     """With times, the last time seen. Without, row numbers say nothing, so rows are recognised
-    by hashes of short runs of the first target."""
+    by hashes of short runs of the first target, and when rounded by a few excerpts of it."""
 
     until: str | None
     marks: dict[str, int]  # a run's hash: how many seen rows followed it
     test_rows: int | None  # where a split left rows unused, how many came before them
+    # Each is a series' name, some consecutive values, and how many seen rows followed them.
+    excerpts: list[tuple[str | None, list[float], int]] = field(default_factory=list)
 
     @classmethod
     def of(cls, data: Dataset, seen: np.ndarray, test_rows: int | None = None) -> "TrainingCutoff":
         if isinstance(data.times, pd.DatetimeIndex):
             return cls(data.times[seen].max().isoformat(), {}, test_rows)
         marks: dict[str, int] = {}
-        for span in data.table.spans.values():
+        excerpts = []
+        for name, span in data.table.spans.items():
+            count = max(2, _MOST_EXCERPTS // len(data.table.spans))
+            excerpts += [
+                (name, *each) for each in _excerpts(data.actual[span, 0][seen[span]], count)
+            ]
             rows, hashes = _runs(data.actual[span, 0][seen[span]])
             hashes, first = np.unique(hashes, return_index=True)
             order = np.argsort(first)
@@ -36,12 +46,13 @@ class TrainingCutoff:
             last = int(seen[span].sum()) - 1
             for row, mark in zip(rows[::-stride], hashes[::-stride], strict=True):
                 marks[str(mark)] = max(last - int(row), marks.get(str(mark), 0))
-        return cls(None, marks, test_rows)
+        return cls(None, marks, test_rows, excerpts)
 
     def joined(self, later: "TrainingCutoff") -> "TrainingCutoff":
         times = [time for time in (self.until, later.until) if time is not None]
         until = max(times, key=lambda t: _in_zone(t, pd.Timestamp(times[-1]).tz), default=None)
-        return TrainingCutoff(until, self.marks | later.marks, None)
+        excerpts = self.excerpts + later.excerpts
+        return TrainingCutoff(until, self.marks | later.marks, None, excerpts)
 
     def unseen(self, data: Dataset) -> np.ndarray:
         """For each row, whether it may be scored."""
@@ -50,8 +61,10 @@ class TrainingCutoff:
             later = times > _in_zone(self.until, getattr(times, "tz", None))
             return data.times.isin(times[later][: self.test_rows])
         unseen = np.zeros(len(data.times), bool)
-        for span in data.table.spans.values():
-            unseen[span][self._rows_seen(data.actual[span, 0]) :][: self.test_rows] = True
+        for name, span in data.table.spans.items():
+            values = data.actual[span, 0]
+            seen = max(self._rows_seen(values), self._rows_seen_rounded(name, values))
+            unseen[span][seen:][: self.test_rows] = True
         return unseen
 
     def _rows_seen(self, values: np.ndarray) -> int:
@@ -63,6 +76,41 @@ class TrainingCutoff:
         # A series that repeats itself also matches further on, so only first matches count.
         _, first = np.unique(hashes[found], return_index=True)
         return int((rows[found] + following)[first].max()) + 1
+
+    def _rows_seen_rounded(self, series: str | None, values: np.ndarray) -> int:
+        rows = np.flatnonzero(~np.isnan(values))
+        values, seen = values[rows], 0
+        step = _resolution(values)
+        for name, saved, following in self.excerpts:
+            excerpt = np.array(saved)
+            if name != series or len(values) < len(excerpt):
+                continue
+            # Rounding as coarse as its own variation leaves nothing to recognise.
+            tolerance = max(0.501 * max(step, _resolution(excerpt)), excerpt.std() / 100)
+            tolerance = min(tolerance, np.ptp(excerpt) / 4)
+            starts = np.arange(len(values) - len(excerpt) + 1)
+            for offset, value in enumerate(excerpt):
+                starts = starts[np.abs(values[starts + offset] - value) < tolerance]
+            if len(starts):
+                seen = max(seen, int(rows[starts[0] + len(excerpt) - 1]) + following + 1)
+        return seen
+
+
+def _excerpts(values: np.ndarray, count: int) -> Iterator[tuple[list[float], int]]:
+    rows = np.flatnonzero(~np.isnan(values))
+    if len(rows) >= _EXCERPT:
+        for stop in np.unique(np.linspace(_EXCERPT, len(rows), count).astype(int)):
+            own = rows[stop - _EXCERPT : stop]
+            yield values[own].tolist(), len(values) - 1 - int(own[-1])
+
+
+def _resolution(values: np.ndarray) -> float:
+    """The power of ten to which all the values are rounded, or 0."""
+    sample = values[:: len(values) // 1_000 + 1]
+    for decimals in range(-6, 10):
+        if np.allclose(sample.round(decimals), sample, rtol=1e-12, atol=0):
+            return 10.0**-decimals
+    return 0.0
 
 
 def _in_zone(time: str, zone: tzinfo | None) -> pd.Timestamp:

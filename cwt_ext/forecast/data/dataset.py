@@ -31,7 +31,7 @@ class Dataset:
             if pd.isna(table.columns[column.name]).all():
                 raise InputError(
                     f"the table has no reading of the input {column.name!r}; give it rows back "
-                    "to the last one, or fit a model with --drop"
+                    "to the last one, or fit a model with `drop`"
                 )
         self.table, self.schema, self.times = table, schema, table.frame.index
         spans = list(table.spans.values())
@@ -71,6 +71,11 @@ class Dataset:
         inside = count_marked(rows, first, last) == len(leads)
         return origins[inside & (count_marked(has_reading, first, last) > 0)]
 
+    def learnable(self, rows: np.ndarray, origin_time: str | None) -> np.ndarray:
+        # A model that is told the time of day learns more from all origins than from one a day.
+        time = None if "day" in self.schema.cycles else origin_time
+        return self.fit_to_learn_from(self.at_time_of_day(self.origins(rows), time))
+
     def fit_to_learn_from(self, origins: np.ndarray) -> np.ndarray:
         """Not those in a long gap, nor the few near a strange reading, which would decide a fit."""
         origins = origins[~self.stale[origins]]
@@ -97,7 +102,7 @@ class Dataset:
                     if role == "targets" and "frozen" in finding.marks:
                         measured[:, channel] &= ~finding.marks["frozen"]
                 channel += column.width
-        return Findings(measured, found)
+        return Findings(measured, self.series, schema.window, found)
 
     def measure(self, rows: np.ndarray) -> None:
         """Note in the schema what is usual in these rows. What was strange sets no precedent."""
@@ -179,7 +184,7 @@ class Dataset:
         if cells.dtype.kind != "f" and pd.notna(cells).any():
             raise InputError(
                 f"{column.name!r} held numbers when the model was fitted, but here it is text; "
-                "if some values mean missing, name them with --na"
+                "if some values mean missing, name them with `na`"
             )
         return cells if cells.dtype.kind == "f" else cells.astype(float)
 

@@ -139,7 +139,7 @@ def _rows_in(future: Table, index: pd.Index, horizons: dict[str | None, slice]) 
     if (getattr(later, "tz", None) is None) != (getattr(index, "tz", None) is None):
         raise InputError(
             "only one of the table and the future values has offsets from UTC; "
-            "name the local zone with --timezone"
+            "name the local zone with `timezone`"
         )
     for name, horizon in horizons.items():
         if span := future.spans.get(name, future.spans.get(None)):
@@ -164,7 +164,7 @@ def _require_known(
             raise InputError(
                 f"{list(known)[columns[0]]!r} is known ahead, but {_where(name)} has no value of "
                 f"it for {times[rows[0]]}; add rows up to {times[-1]} that leave the other "
-                "columns empty, or give them with --future"
+                "columns empty, or pass `future`"
             )
 
 

@@ -92,6 +92,11 @@ class Schema:
         return self.reading | {"used": used, "series_optional": True}
 
     @property
+    def lab_reading(self) -> dict[str, Any]:
+        """How to read laboratory values of the targets."""
+        return self.reading | {"used": [column.name for column in self.targets]}
+
+    @property
     def layout(self) -> WindowLayout:
         return WindowLayout(
             self.window,
@@ -169,7 +174,7 @@ def choose_schema(
     if not schema.inputs:
         raise InputError("horizon 0 estimates the target from other columns, and none is usable")
     if (channels := schema.layout.channels) > MOST_CHANNELS:
-        raise InputError(f"{channels:,} inputs are over the limit of {MOST_CHANNELS:,}; use --drop")
+        raise InputError(f"{channels:,} inputs are over the limit of {MOST_CHANNELS:,}; use `drop`")
     return schema
 
 
@@ -206,12 +211,12 @@ def _check_target(training: pd.Series, validated: bool) -> None:
     if training.isna().all() or not validated:
         part = "validation" if training.notna().any() else "training"
         raise InputError(
-            f"the target {training.name!r} has no reading in the {part} rows; see --split"
+            f"the target {training.name!r} has no reading in the {part} rows; see `split`"
         )
     if training.dtype.kind != "f":
         raise InputError(
             f"the target {training.name!r} is text, such as {training.dropna().iloc[0]!r}; "
-            "if some values mean missing, name them with --na"
+            "if some values mean missing, name them with `na`"
         )
 
 
@@ -231,7 +236,7 @@ def _describe(column: pd.Series, train: np.ndarray, spans: list[slice], is_targe
     values = column.to_numpy()
     pooled = _observed(values[train])
     if np.abs(pooled).max() > _LARGEST_READING:
-        raise InputError(f"{name!r} has readings beyond {_LARGEST_READING:g}; see --valid")
+        raise InputError(f"{name!r} has readings beyond {_LARGEST_READING:g}; see `valid`")
     if not is_target and np.isin(pooled, (0, 1)).all():
         return Column(name, [0.0] * len(spans), [1.0] * len(spans))
     centre, scale = zip(*_moments(values, spans, pooled), strict=True)

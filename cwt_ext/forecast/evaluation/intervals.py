@@ -36,6 +36,16 @@ class Calibration:
         widest = np.nan_to_num(widths).max(axis=1, keepdims=True)
         return cls(np.where(np.isnan(widths), widest, widths), usual)
 
+    def updated(self, data: Dataset, origins: np.ndarray, forecast: np.ndarray) -> "Calibration":
+        """Scale the widths by how large these errors are for them; more, if there are many."""
+        actual = data.actual[origins[:, None] + np.array(data.schema.layout.leads)]
+        if not len(self.widths):
+            return self
+        ratios = np.abs(actual - forecast) / self.half_widths(data, origins)[-1].clip(1e-300)
+        weight = len(origins) / (len(origins) + 200)
+        ratio = np.nan_to_num(np.nanquantile(ratios, 0.95, axis=(0, 1)), nan=1).clip(0.1, 10)
+        return Calibration(self.widths * ratio**weight, self.usual_restlessness)
+
     def half_widths(self, data: Dataset, origins: np.ndarray) -> np.ndarray:
         """(levels, origins, steps, targets), in the table's units."""
         return self.widths[:, None] * _unit(data, origins, self.usual_restlessness)

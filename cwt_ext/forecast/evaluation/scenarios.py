@@ -41,7 +41,11 @@ def point_forecast(model: Model, data: Dataset, origins: np.ndarray) -> np.ndarr
 class Scenarios:
     """The forecasts from some origins, with the readings believed and with them repaired."""
 
-    def __init__(self, model: Model, data: Dataset, origins: np.ndarray) -> None:
+    def __init__(
+        self, model: Model, data: Dataset, origins: np.ndarray, bias: np.ndarray | None = None
+    ) -> None:
+        """`bias`, (rows, targets), is added to every forecast from a row."""
+        self._bias = bias
         self._model, self._data, self._origins = model, data, origins
         self._first = np.maximum(origins - data.schema.window + 1, data.start[origins])
         self._findings = data.findings.columns
@@ -98,7 +102,7 @@ class Scenarios:
         if not np.isfinite(forecast).all():
             time = data.times[origins[~np.isfinite(forecast).all(axis=(1, 2))][0]]
             raise InputError(f"the forecast from {time} is not finite; check its window")
-        return forecast
+        return forecast if self._bias is None else forecast + self._bias[origins, None]
 
     def _run_repaired(self, origins: np.ndarray, edits: Edits | None = None) -> np.ndarray:
         """The model forecasts from a target's level before its jumps, which are added after."""

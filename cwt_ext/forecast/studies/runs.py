@@ -15,11 +15,11 @@ from cwt_ext.errors import InputError
 from cwt_ext.forecast.evaluation.baselines import fair_baselines
 from cwt_ext.forecast.evaluation.noise import block_errors, time_blocks
 from cwt_ext.forecast.evaluation.scores import PointScores, large_changes
+from cwt_ext.forecast.files import replacing
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.classical import Classical
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.storage import replacing
 from cwt_ext.tables import digest, local_time
 
 Run = dict[str, Any]

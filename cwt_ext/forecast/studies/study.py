@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import pandas as pd
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.files import replacing
 from cwt_ext.forecast.forecaster import Forecaster, Names
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.recurrent import Recurrent
@@ -18,7 +19,6 @@ from cwt_ext.forecast.models.regression import BoostedTrees
 from cwt_ext.forecast.report import Page
 from cwt_ext.forecast.report.cells import SHOWN, cell
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.studies.runs import Run, Runner, Scorer
 from cwt_ext.forecast.training.ranks import Ranks
 from cwt_ext.tables import write_csv

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from cwt_ext import __version__
+from cwt_ext.forecast.files import replacing
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.storage import replacing
 from cwt_ext.forecast.training.state import Epoch, TrainingState
 from cwt_ext.tables import Table
 

@@ -156,5 +156,5 @@ def _require_finite(
     run.abandon_phase()
     raise InputError(
         f"training diverged: the loss is not finite in epoch {epoch.number}. The inputs are "
-        f"finite, so the steps were too large; lower --lr (now {settings.lr:g})"
+        f"finite, so the steps were too large; lower `lr` (now {settings.lr:g})"
     )

@@ -167,11 +167,11 @@ def _claim_gpu(device: str) -> bool:
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     _, _, index = device.partition(":")
     if index and local_ranks > 1:
-        raise InputError(f"each rank needs a GPU of its own; use --device cuda, not {device}")
+        raise InputError(f"each rank needs a GPU of its own; use `device='cuda'`, not {device}")
     if local_ranks > (gpus := torch.cuda.device_count()):
         raise InputError(
             f"each rank needs a GPU of its own, and this node has {gpus} for {local_ranks} ranks; "
-            "lower --nproc-per-node, or use --device cpu"
+            "start fewer ranks on it, or use `device='cpu'`"
         )
     if not index:
         torch.cuda.set_device(local_rank)

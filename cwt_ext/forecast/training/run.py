@@ -9,13 +9,13 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.files import locked, remove_partials
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.storage import remove_partials
 from cwt_ext.forecast.training.checkpoint import Checkpoint, Phase, difference, identify
 from cwt_ext.forecast.training.ranks import Ranks, joined
 from cwt_ext.forecast.training.state import TrainingState
@@ -130,7 +130,7 @@ class TrainingRun:
     def _give_up(self, cause: str) -> None:
         problem = f"cannot resume from {self._path}: {cause}"
         if not self._overwrite:
-            raise InputError(f"{problem}. To discard it and start again, add --overwrite")
+            raise InputError(f"{problem}. To discard it and start again, pass `overwrite=True`")
         self._tell(f"Starting again; {problem}.")
 
     def _tell(self, text: str) -> None:
@@ -151,11 +151,21 @@ def training_run(
     is there, and the file is removed when the block ends without an error. A checkpoint that does
     not suit is refused, or with `overwrite` discarded. `device` is that of the forecaster.
     """
-    with joined(device) as ranks:
-        run = TrainingRun(ranks, None if checkpoint is None else Path(checkpoint), overwrite)
+    path = None if checkpoint is None else Path(checkpoint)
+    with joined(device) as ranks, exclusive(path, ranks):
+        run = TrainingRun(ranks, path, overwrite)
         with run.stop_requests.listening():
             yield run
             run.finish()
+
+
+@contextmanager
+def exclusive(path: Path | None, ranks: Ranks) -> Iterator[None]:
+    """Rank zero locks `path` for the job. If another job has it, every rank is refused."""
+    with ExitStack() as stack:
+        if path is not None:
+            ranks.on_rank_zero(lambda: stack.enter_context(locked(path)))
+        yield
 
 
 def _position(state: TrainingState) -> str:

@@ -1,0 +1,112 @@
+"""`update` never leaves a model worse."""
+
+from copy import deepcopy
+
+import numpy as np
+import pandas as pd
+import pytest
+from forecast_cases import plant, rmse, small
+
+from cwt_ext.forecast import InputError
+
+TABLE = plant(2600)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return small(model="linear", horizon=2).fit(TABLE[:1500], "y", known="plan")
+
+
+@pytest.fixture
+def model(fitted):
+    return deepcopy(fitted)
+
+
+def later(model, table=TABLE):
+    return model.backtest(table)[-800:].reset_index(drop=True)
+
+
+@pytest.mark.parametrize("rows", [5, 24, 170])
+def test_recent_rows_alone_leave_good_weights_as_they_are(model, rows):
+    before = later(model)
+    model.update(TABLE[1500 : 1500 + rows])
+    pd.testing.assert_series_equal(later(model)["forecast"], before["forecast"])
+    assert model.describe()["last_update"]["new_rows"] == rows
+    assert model.backtest(TABLE)["time"].min() == TABLE.index[1500 + rows]
+
+
+@pytest.mark.parametrize("start", [0, 1500])
+def test_a_new_regime_is_learnt_with_or_without_the_history(model, start):
+    table = TABLE.copy()
+    table.iloc[1300:, 0] += table["plan"].iloc[1300:]
+    before = rmse(later(model, table))
+    assert rmse(later(model.update(table[start:2100]), table)) < (0.3 if start else 0.8) * before
+
+
+def test_weights_that_fail_their_trial_are_not_kept(model):
+    table = TABLE[:2100].copy()
+    table.iloc[:1200, 0] -= table["plan"].iloc[:1200]  # the history has been exported wrongly
+    before = rmse(later(model))
+    assert rmse(later(model.update(table))) == pytest.approx(before)
+    assert "did worse" in model.describe()["last_update"]["reason"]
+
+
+@pytest.mark.parametrize("fault", [-40, np.linspace(20, 30, 100)])
+@pytest.mark.parametrize("start", [1700, 2000])
+def test_a_faulty_input_is_not_learnt_from(model, fault, start):
+    table = TABLE[:2100].copy()
+    table.iloc[start : start + 100, 1] = fault
+    before = rmse(later(model))
+    assert rmse(later(model.update(table, trial=False))) < 1.05 * before
+    assert (model.backtest(TABLE.assign(lead=25 + TABLE["lead"]))["flags"] != "").all()
+
+
+def test_an_input_that_has_moved_for_good_becomes_ordinary(model):
+    table = TABLE.copy()
+    table.iloc[1600:, 1] += 20
+    assert (later(model, table)["flags"] != "").all()
+    assert (later(model.update(table[:2100], trial=False), table)["flags"] == "").all()
+
+
+def test_daily_updates_train_only_once_rows_have_gathered(model):
+    model.update(TABLE[:1500])
+    ends = range(1524, 1740, 24)
+    retrained = [model.update(TABLE[:end]).describe()["last_update"]["retrained"] for end in ends]
+    assert retrained == [False, False, False, True] * 2 + [False]
+
+
+def test_the_intervals_take_in_larger_errors(model):
+    noisy = TABLE.assign(y=TABLE["y"] + np.random.default_rng(1).normal(0, 0.3, len(TABLE)))
+
+    def width():
+        ahead = model.predict(noisy[2300:2312], noisy[2312:][["plan"]])
+        return (ahead["upper_95"] - ahead["lower_95"]).mean()
+
+    before = width()
+    model.update(noisy[1500:2200])
+    assert width() > 1.8 * before
+
+
+def test_a_failed_update_changes_nothing(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = model.describe(), model.backtest(TABLE)
+    with pytest.raises(InputError, match=r"'lead'.*another unit"):
+        model.update(TABLE.assign(lead=TABLE["lead"] + 273))
+    monkeypatch.setattr(type(model.fitted.model), "update", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.update(TABLE)
+    assert model.describe() == before[0]
+    pd.testing.assert_frame_equal(model.backtest(TABLE), before[1])
+
+
+@pytest.mark.parametrize("decimals", [4, 1, 0])
+def test_trained_rows_are_known_when_rounded(decimals):
+    table = plant(700, freq=None)
+    model = small(model="linear").fit(table[:600], "y").update(table[:600])
+    assert len(model.backtest(table.round(decimals))) == 100
+    assert len(model.backtest(table[250:].round(decimals).reset_index(drop=True))) == 100
+    assert len(model.backtest(plant(100, seed=9, freq=None).round(decimals))) == 100 - 12
+    rounded = small(model="linear").fit(table[:600].round(decimals), "y")
+    assert len(rounded.backtest(table)) == 220
