@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         State,
         TemporalPatternAttention,
         accelerate,
+        freeze,
     )
     from cwt_ext.onnx import export_onnx
 
@@ -30,6 +31,7 @@ __all__ = [
     "TemporalPatternAttention",
     "accelerate",
     "export_onnx",
+    "freeze",
 ]
 
 

@@ -26,6 +26,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 TORCH_LIBRARY: str = torch._C.__file__
 
 dispatch_modes = _len_torch_dispatch_stack
+is_tracing = torch._C._is_tracing  # `torch.jit.is_tracing`, in a third of the time
 in_func_transform = _are_functorch_transforms_active
 
 # torch's export guide prescribes these two, and gives them no other name.
@@ -67,6 +68,12 @@ def outside_dynamo(function: _Function) -> _Function:
 @cache
 def _disabled(function: _Function) -> _Function:
     return torch.compiler.disable(function)
+
+
+@cache
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix tiles. torch 2.11 has no public test."""
+    return torch.cpu._is_amx_tile_supported()
 
 
 def rnn_weights(layer: torch.nn.RNNBase) -> list[Any]:

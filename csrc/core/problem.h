@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "core/layer_config.h"
@@ -25,9 +26,17 @@ class Problem {
   bool bias = false;
   Parameters parameters[2];
 
+  // With `mixes_dtypes`, float32 may go with a bfloat16 input, as it does under autocast.
   Problem(const LayerConfig& config, const View& input, const View& batch_sizes, const View& h0,
-          const View& c0, const std::vector<View>& weights, int64_t directions, int64_t clock)
-      : config(config), input(input), h0(h0), c0(c0), clock(clock), directions(directions) {
+          const View& c0, std::span<const View> weights, int64_t directions, int64_t clock,
+          bool mixes_dtypes = false)
+      : config(config),
+        input(input),
+        h0(h0),
+        c0(c0),
+        clock(clock),
+        directions(directions),
+        mixes_dtypes_(mixes_dtypes && input.dtype == Dtype::kBfloat16) {
     require(directions == 1 || directions == 2, "a layer has 1 or 2 directions, not ", directions);
     require(clock >= 0 && clock <= kMaxTime, "clock must be from 0 to 2^62, not ", clock);
     read_sizes(batch_sizes);
@@ -55,35 +64,40 @@ class Problem {
 
   void expect_sequence(const char* name, const View& view, int64_t width) const {
     if (packed()) {
-      view.expect(name, input.dtype, input.device, {total_rows, width});
+      view.expect(name, dtype_for(view), input.device, {total_rows, width});
     } else {
-      view.expect(name, input.dtype, input.device, {steps, batch, width});
+      view.expect(name, dtype_for(view), input.device, {steps, batch, width});
     }
   }
 
   void expect_state(const char* name, const View& view) const {
-    view.expect(name, input.dtype, input.device, {directions, batch, config.hidden_size});
+    view.expect(name, dtype_for(view), input.device, {directions, batch, config.hidden_size});
   }
 
-  void read_parameters(const std::vector<View>& views, Parameters (&result)[2]) const {
+  void read_parameters(std::span<const View> views, Parameters (&result)[2]) const {
     const int64_t each = bias ? 4 : 2, gate_rows = config.gates() * config.hidden_size;
     require(static_cast<int64_t>(views.size()) == each * directions,
             "each direction needs two weight matrices and either two biases or none");
+    const Dtype dtype = dtype_for(views[0]);
     for (int64_t direction = 0; direction < directions; ++direction) {
       const View* own = views.data() + each * direction;
-      own[0].expect_contiguous("weight_ih", input.dtype, input.device, {gate_rows, input_size});
-      own[1].expect_contiguous("weight_hh", input.dtype, input.device,
-                               {gate_rows, config.hidden_size});
+      own[0].expect_contiguous("weight_ih", dtype, input.device, {gate_rows, input_size});
+      own[1].expect_contiguous("weight_hh", dtype, input.device, {gate_rows, config.hidden_size});
       if (bias) {
-        own[2].expect_contiguous("bias_ih", input.dtype, input.device, {gate_rows});
-        own[3].expect_contiguous("bias_hh", input.dtype, input.device, {gate_rows});
+        own[2].expect_contiguous("bias_ih", dtype, input.device, {gate_rows});
+        own[3].expect_contiguous("bias_hh", dtype, input.device, {gate_rows});
       }
       result[direction] = {own[0], own[1], bias ? own[2] : View{}, bias ? own[3] : View{}};
     }
   }
 
  private:
+  bool mixes_dtypes_;
   std::vector<int64_t> first_rows_;  // of each position among packed rows, then their total
+
+  Dtype dtype_for(const View& view) const {
+    return mixes_dtypes_ && view.dtype == Dtype::kFloat32 ? view.dtype : input.dtype;
+  }
 
   void read_sizes(const View& batch_sizes) {
     const int rank = batch_sizes ? 2 : 3;

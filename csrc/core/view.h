@@ -31,6 +31,14 @@ struct View {
     return static_cast<T*>(data);
   }
 
+  int64_t element_bytes() const {
+    return dtype == Dtype::kFloat32                                ? 4
+           : dtype == Dtype::kFloat16 || dtype == Dtype::kBfloat16 ? 2
+                                                                   : 8;
+  }
+
+  char* at(int64_t offset) const { return as<char>() + offset * element_bytes(); }
+
   bool contiguous() const {
     int64_t expected = 1;
     bool dense = true;

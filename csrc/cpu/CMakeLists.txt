@@ -22,9 +22,14 @@ endfunction()
 
 # Narrowest first: of an inline function that several objects define, the linker keeps the first,
 # and that copy must run wherever any of its callers can.
-add_objects(cwt_common buffer.cpp dispatch.cpp partition.cpp pass.cpp plan.cpp threads.cpp wiring.cpp)
+add_objects(cwt_common buffer.cpp dispatch.cpp packed_weights.cpp partition.cpp pass.cpp plan.cpp
+            stack.cpp threads.cpp wiring.cpp)
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mavx512f -mavx512dq -mfma)
+  set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+  add_instruction_set(avx512 ${avx512})
+  add_instruction_set(avx512_bf16 ${avx512} -mavx512vnni -mavx512bf16)
+elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_instruction_set(neon_bf16 -march=armv8.2-a+dotprod+bf16)
 endif()

@@ -2,6 +2,11 @@
 
 #include <atomic>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
 namespace cwt::cpu {
 
 #define CWT_DECLARE_KERNELS(set)                       \
@@ -9,8 +14,10 @@ namespace cwt::cpu {
   void forward(const ForwardPass&, int64_t threads);   \
   void backward(const BackwardPass&, int64_t threads); \
   }
+CWT_DECLARE_KERNELS(avx512_bf16)
 CWT_DECLARE_KERNELS(avx512)
 CWT_DECLARE_KERNELS(avx2)
+CWT_DECLARE_KERNELS(neon_bf16)
 CWT_DECLARE_KERNELS(baseline)
 
 namespace {
@@ -19,20 +26,37 @@ constexpr int64_t kMostThreads = 4096;
 
 struct Kernels {
   const char* name;
-  bool supported;
-  void (*forward)(const ForwardPass&, int64_t);
-  void (*backward)(const BackwardPass&, int64_t);
+  bool supported = false;
+  void (*forward)(const ForwardPass&, int64_t) = nullptr;
+  void (*backward)(const BackwardPass&, int64_t) = nullptr;
 };
 
+#ifdef __x86_64__
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+// Every name is a valid limit on every processor.
 const Kernels kWidestFirst[] = {
 #ifdef __x86_64__
-    {"avx512", __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"),
-     avx512::forward, avx512::backward},
+    {"avx512_bf16",
+     has_avx512() && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"),
+     avx512_bf16::forward, avx512_bf16::backward},
+    {"avx512", has_avx512(), avx512::forward, avx512::backward},
     {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), avx2::forward,
      avx2::backward},
 #else
-    {"avx512", false, nullptr, nullptr},
-    {"avx2", false, nullptr, nullptr},
+    {"avx512_bf16"},
+    {"avx512"},
+    {"avx2"},
+#endif
+#if defined(__aarch64__) && defined(__linux__)
+    {"neon_bf16", (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) && (getauxval(AT_HWCAP2) & HWCAP2_BF16),
+     neon_bf16::forward, neon_bf16::backward},
+#else
+    {"neon_bf16"},
 #endif
     {"baseline", true, baseline::forward, baseline::backward},
 };
@@ -62,7 +86,7 @@ void limit_instruction_set(const std::string& name) {
     chosen = first_supported(&kernels);
     return;
   }
-  refuse("CWT_CPU_ISA must be avx512, avx2 or baseline, not '", name, "'");
+  refuse("CWT_CPU_ISA must be avx512_bf16, avx512, avx2, neon_bf16 or baseline, not '", name, "'");
 }
 
 void run(const ForwardPass& pass, int64_t threads) {

@@ -21,9 +21,17 @@ struct Blocking {
 constexpr Blocking kAroundCachedWeights{24, 128};
 constexpr Blocking kAroundLargeWeights{36, 256};
 
-int64_t own_weights(const LayerConfig& config, const Band& band, int64_t lanes) {
-  if (!keeps_state(band.period, config.hold)) return 0;
-  return band.size * ceil_div(config.gates() * band.size, lanes);
+// The vectors of weights between `width` values and a band's gates.
+int64_t weight_vectors(const LayerConfig& config, const Band& band, int64_t width,
+                       Packing packing) {
+  const int64_t columns = config.gates() * band.size;
+  const int64_t group = repays_narrowing(width, columns) ? packing.group : 1;
+  return ceil_div(width, group) * ceil_div(columns, packing.lanes);
+}
+
+int64_t own_weights(const LayerConfig& config, const Band& band, Packing packing) {
+  return keeps_state(band.period, config.hold) ? weight_vectors(config, band, band.size, packing)
+                                               : 0;
 }
 
 // A lone row is limited by loading the weights, and takes as long as two.
@@ -36,13 +44,14 @@ int64_t fewest_rows(int64_t weights) {
 }
 
 // The mean work of one step of one row.
-double step_work(const Problem& problem, int64_t lanes) {
+double step_work(const Problem& problem, Packing packing) {
   double work = 0, faster_vectors = 0;
   for (const Band& band : problem.config.bands) {
-    const double vectors = ceil_div(problem.config.gates() * band.size, lanes);
-    work += (own_weights(problem.config, band, lanes) + faster_vectors * band.size +
-             vectors * (problem.input_size + kCellWork)) /
-            band.period;
+    const double vectors = ceil_div(problem.config.gates() * band.size, packing.lanes);
+    work +=
+        (own_weights(problem.config, band, packing) + faster_vectors * band.size +
+         weight_vectors(problem.config, band, problem.input_size, packing) + vectors * kCellWork) /
+        band.period;
     faster_vectors += vectors;
   }
   return work;
@@ -85,17 +94,19 @@ std::vector<Chunk> cut_chunks(const Problem& problem, const Schedule& schedule, 
 }  // namespace
 
 Partition::Partition(const Problem& problem, const Schedule& schedule, int64_t threads,
-                     int64_t lanes) {
+                     Packing packing)
+    : packing_(packing) {
   // Packing reads every weight, which costs about as much as a few rows.
-  const double work = step_work(problem, lanes) * (problem.total_rows + 4);
+  const double work = step_work(problem, packing) * (problem.total_rows + 4);
   repays_a_thread = work >= kWorkPerThread;
   threads = std::clamp<double>(work / kWorkPerThread, 1, threads);
   int64_t weights = 0, vectors = 1;
   for (const Band& band : problem.config.bands) {
-    weights = std::max(weights, own_weights(problem.config, band, lanes));
-    vectors = std::max(vectors, ceil_div(band.size, lanes));
+    weights = std::max(weights, own_weights(problem.config, band, packing));
+    vectors = std::max(vectors, ceil_div(band.size, packing.lanes));
   }
-  const int64_t largest = std::max(weights, problem.input_size * problem.config.gates() * vectors);
+  const int64_t largest =
+      std::max(weights, problem.input_size * problem.config.gates() * vectors / packing.group);
   const Blocking& blocking = largest > kCachedWeights ? kAroundLargeWeights : kAroundCachedWeights;
 
   // As many teams as there are rows for, unless fewer and larger ones use more of the threads.
@@ -127,8 +138,8 @@ Partition::Partition(const Problem& problem, const Schedule& schedule, int64_t t
   for (Block& block : blocks) block.chunks = cut_chunks(problem, schedule, block.rows, chunk_steps);
 }
 
-bool Partition::shares_steps(const LayerConfig& config, const Band& band, int64_t lanes) const {
-  const int64_t work = serial_work(own_weights(config, band, lanes), block_rows);
+bool Partition::shares_steps(const LayerConfig& config, const Band& band) const {
+  const int64_t work = serial_work(own_weights(config, band, packing_), block_rows);
   return work == 0 || work >= kWorkPerMeeting * members;
 }
 

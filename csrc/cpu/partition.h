@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "cpu/precision.h"
 #include "cpu/share.h"
 
 namespace cwt::cpu {
@@ -32,12 +33,15 @@ struct Partition {
   bool repays_a_thread;                     // whether there is enough work to wake one for
   std::vector<Block> blocks;
 
-  Partition(const Problem& problem, const Schedule& schedule, int64_t threads, int64_t lanes);
+  Partition(const Problem& problem, const Schedule& schedule, int64_t threads, Packing packing);
 
   int64_t threads() const { return teams * members; }
 
   // Whether a band's step is long enough for its members to gain by meeting after each.
-  bool shares_steps(const LayerConfig& config, const Band& band, int64_t lanes) const;
+  bool shares_steps(const LayerConfig& config, const Band& band) const;
+
+ private:
+  Packing packing_;
 };
 
 }  // namespace cwt::cpu

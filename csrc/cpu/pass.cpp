@@ -11,8 +11,8 @@ void check_dense(const char* name, const View& view) {
 
 void check_type(const Problem& problem) {
   require(problem.input.device == kHost, "the CPU kernels take only CPU tensors");
-  require(problem.input.dtype == Dtype::kFloat32 || problem.input.dtype == Dtype::kFloat64,
-          "the CPU kernels take only float32 and float64");
+  require(problem.input.dtype != Dtype::kFloat16 && problem.input.dtype != Dtype::kInt64,
+          "the CPU kernels take only bfloat16, float32 and float64");
 }
 
 void check_output(const Problem& problem, const char* name, const View& view) {
@@ -25,7 +25,8 @@ void check_written_state(const Problem& problem, const char* name, const View& v
 }
 
 void check_reserve(const Problem& problem, const View& reserve) {
-  reserve.expect_contiguous("reserve", problem.input.dtype, kHost, {reserve_size(problem)});
+  const Dtype dtype = problem.input.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  reserve.expect_contiguous("reserve", dtype, kHost, {reserve_size(problem)});
 }
 
 }  // namespace

@@ -7,10 +7,13 @@
 
 namespace cwt::cpu {
 
+class PackedWeights;
+
 struct ForwardPass {
   const Problem& problem;
   View output, h_n, c_n;
   View reserve;  // absent for inference
+  PackedWeights* frozen = nullptr;
 
   // Refuses views that a kernel could not use safely.
   void check() const;

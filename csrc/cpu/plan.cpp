@@ -30,12 +30,12 @@ void list_weight_rows(BandPlan& plan, const LayerConfig& config, int64_t lanes) 
 
 }  // namespace
 
-Plan::Plan(const Problem& problem, int64_t direction, int64_t threads, int64_t lanes)
+Plan::Plan(const Problem& problem, int64_t direction, int64_t threads, Packing packing)
     : problem(problem),
       direction(direction),
-      lanes(lanes),
+      packing(packing),
       schedule(problem.schedule(direction)),
-      partition(problem, schedule, threads, lanes),
+      partition(problem, schedule, threads, packing),
       input_segment_{0, 0, problem.input_size} {
   const LayerConfig& config = problem.config;
   allocate(row_stride(config.gates() * config.hidden_size));  // kZeroRow
@@ -56,7 +56,9 @@ Plan::Plan(const Problem& problem, int64_t direction, int64_t threads, int64_t l
     widest = std::max(widest, most_sums(reader) * bands[reader].gate_stride);
   }
   gate_sums = allocate(widest * partition.block_rows);
+  workspace = allocate(workspace_size * partition.members);
   const int64_t line = line_elements(problem.input.dtype);
+  gradients_size = round_up(gradients_size, line);
   to_gates_size = round_up(to_gates_size, line);
   to_source_size = round_up(to_source_size, line);
 }
@@ -88,43 +90,60 @@ void Plan::add_band(const Band& band, int64_t reserve_start) {
       .h = allocate((most_firings + 1) * slot_size),
       .c = allocate(slot_size),
       .most_firings = most_firings,
-      .shares_steps = partition.shares_steps(problem.config, band, lanes),
+      .shares_steps = partition.shares_steps(problem.config, band),
       .records = Records(problem, band, reserve_start),
   });
   for (int64_t member = 0; member < partition.members; ++member) {
-    const Range units = share(band.size, partition.members, member, lanes);
+    const Range units = share(band.size, partition.members, member, packing.lanes);
     plan.slices.push_back({units, {gates * units.begin, gates * units.end}});
   }
-  list_weight_rows(plan, problem.config, lanes);
+  list_weight_rows(plan, problem.config, packing.lanes);
 }
 
 void Plan::add_terms(int64_t reader) {
   BandPlan& plan = bands[reader];
   const int64_t period = plan.band.period, slowest = std::ssize(bands) - 1;
-  if (schedule.firings(period) == 0) return;
+  if (schedule.firings(period) == 0 && !packing.frozen) return;
 
   plan.terms.reserve(slowest - reader + 2);
-  const auto add = [&](int64_t source) {
-    const bool input = source == kInput;
-    const int64_t width = input ? problem.input_size : bands[source].band.size;
-    const int64_t depth = width + (problem.bias && (input || plan.own_sums > 0));
-    plan.terms.push_back({source, width, depth,
-                          input ? input_segments() : bands[source].band.segments, to_gates_size,
-                          to_source_size});
-    to_gates_size += depth * round_up(plan.columns, lanes);
-    to_source_size += round_up(plan.columns, lanes) * round_up(width, lanes);
-  };
   const auto reaches = [&](int64_t source) {
     return problem.config.hold || problem.h0 ||
            can_fire_consecutively(period, bands[source].band.period);
   };
-  if (!problem.config.hold) add(kInput);
+  if (!problem.config.hold) add_term(plan, kInput);
   for (int64_t source = slowest; source > reader; --source) {
-    if (reaches(source)) add(source);
+    if (reaches(source)) add_term(plan, source);
   }
-  if (problem.config.hold) add(kInput);
+  if (problem.config.hold) add_term(plan, kInput);
   plan.recurrent = reaches(reader);
-  if (plan.recurrent) add(reader);
+  if (plan.recurrent) add_term(plan, reader);
+}
+
+void Plan::add_term(BandPlan& plan, int64_t source) {
+  const bool input = source == kInput;
+  const int64_t width = input ? problem.input_size : bands[source].band.size;
+  const int64_t depth = width + (problem.bias && (input || plan.own_sums > 0));
+  const int64_t columns = round_up(plan.columns, packing.lanes);
+  const bool narrow =
+      packing.group > 1 && repays_narrowing(width, plan.band.size * problem.config.gates());
+  const int64_t packed_depth = narrow ? ceil_div(width, packing.group) + kFooterRows : depth;
+  const int64_t gains = to_gates_size + packed_depth * columns;
+  const Term& term = plan.terms.emplace_back(
+      Term{source, width, depth, input ? input_segments() : bands[source].band.segments, narrow,
+           packed_depth, to_gates_size, gains, to_source_size, gradients_size});
+  to_gates_size = gains + (narrow && packing.frozen ? round_up(width, packing.lanes) : 0);
+  to_source_size += columns * round_up(width, packing.lanes);
+  gradients_size += depth * columns;
+  if (narrow) workspace_size = std::max(workspace_size, workspace_for(plan, term));
+}
+
+// Frozen weights need room only for narrowed sources. Otherwise it also takes a strip of weights
+// that is being packed, narrowed gradients of the sums, and pairs of both kinds of row.
+int64_t Plan::workspace_for(const BandPlan& band, const Term& term) const {
+  const int64_t links = band.most_firings * partition.block_rows;
+  if (packing.frozen) return links * narrowed_stride(term.packed_depth);
+  const int64_t both = narrowed_stride(term.depth) + narrowed_stride(band.columns);
+  return std::max(links, packing.lanes) * both;
 }
 
 // A sum for each firing, and under hold a partial one whenever a slower band has changed.

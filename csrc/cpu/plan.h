@@ -1,7 +1,8 @@
 // Where everything lives during one direction of a call.
 //
 // Each team has an arena, which holds a chunk as rows of values:
-//   a row of zeros | the inputs, with a 1 for the bias | each band's h and c | gate sums
+//   a row of zeros | the inputs, with a 1 for the bias | each band's h and c | gate sums |
+//   each member's workspace for narrowed operands
 // A band's h has a slot of rows for its state on entering the chunk, then one for each firing.
 // A GRU's h ends with a 1 too, for a bias of its own.
 // Backward has a second arena, with each value's gradient at the same offset.
@@ -13,6 +14,7 @@
 
 #include "core/problem.h"
 #include "cpu/partition.h"
+#include "cpu/precision.h"
 #include "cpu/reserve.h"
 
 namespace cwt::cpu {
@@ -26,9 +28,19 @@ struct Term {
   int64_t width;                      // of the source, without the bias
   int64_t depth;                      // the same, with it
   std::span<const Segment> segments;  // the source's columns in the weight matrix
-  int64_t to_gates;   // offset of the packed weights that lead to the gates, and of their gradients
-  int64_t to_source;  // offset of those that lead back
+  bool narrow;                        // whether its products are in the Packing's narrow format
+  int64_t packed_depth;               // the rows of a panel that leads to the gates
+  int64_t to_gates;                   // offset of those panels,
+  int64_t gains;                      // of their gains, if they are narrow and frozen,
+  int64_t to_source;                  // of the panels that lead back,
+  int64_t gradients;                  // and of the gradients
 };
+
+// A narrowed row has a cache line before it, for its scale. An odd number spreads over the cache.
+constexpr int64_t narrowed_stride(int64_t words) {
+  constexpr int64_t kLine = kCacheLine / sizeof(float);
+  return ((ceil_div(words, kLine) + 1) | 1) * kLine;
+}
 
 // A member's part of a band. Its columns hold each gate's units in turn, without padding.
 struct Slice {
@@ -56,17 +68,26 @@ struct BandPlan {
 class Plan {
  public:
   const Problem& problem;
-  const int64_t direction, lanes;
+  const int64_t direction;
+  const Packing packing;
   const Schedule schedule;
   const Partition partition;
   std::vector<BandPlan> bands;
   int64_t inputs = 0, input_stride = 0, gate_sums = 0, arena_size = 0;
-  int64_t to_gates_size = 0, to_source_size = 0;
+  int64_t to_gates_size = 0, to_source_size = 0, gradients_size = 0;
+  int64_t workspace = 0, workspace_size = 0;
 
-  Plan(const Problem& problem, int64_t direction, int64_t threads, int64_t lanes);
+  Plan(const Problem& problem, int64_t direction, int64_t threads, Packing packing);
   Plan(const Plan&) = delete;
 
   std::span<const Segment> input_segments() const { return {&input_segment_, 1}; }
+
+  int64_t most_links() const { return partition.chunk_steps * partition.block_rows; }
+
+  template <class T>
+  T* gains(const Term& term, T* weights) const {
+    return packing.frozen ? weights + term.gains : nullptr;
+  }
 
   int64_t slot(const BandPlan& band, int64_t index) const {
     return band.h + index * partition.block_rows * band.stride;
@@ -74,7 +95,7 @@ class Plan {
 
   // The columns of a term's source that a member differentiates.
   Range source_share(const Term& term, int64_t member) const {
-    return share(term.width, partition.members, member, lanes);
+    return share(term.width, partition.members, member, packing.lanes);
   }
 
  private:
@@ -84,6 +105,8 @@ class Plan {
   int64_t row_stride(int64_t width) const;
   void add_band(const Band& band, int64_t reserve_start);
   void add_terms(int64_t reader);
+  void add_term(BandPlan& plan, int64_t source);
+  int64_t workspace_for(const BandPlan& band, const Term& term) const;
   int64_t most_sums(int64_t reader) const;
 };
 

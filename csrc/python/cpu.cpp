@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 
 #include "cpu/dispatch.h"
+#include "cpu/packed_weights.h"
 #include "cpu/reserve.h"
+#include "cpu/stack.h"
 #include "cpu/threads.h"
 #include "python/recycled_tensor.h"
 #include "python/view_caster.h"
@@ -18,7 +20,7 @@ using Views = std::vector<View>;
 void forward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
              const Views& weights, int64_t directions, int64_t clock, View output, View h_n,
              View c_n, View reserve, int64_t threads) {
-  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock);
+  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock, true);
   const py::gil_scoped_release unlocked;
   run(ForwardPass{problem, output, h_n, c_n, reserve}, threads);
 }
@@ -27,11 +29,20 @@ void backward(const LayerConfig& config, View input, View batch_sizes, View h0, 
               const Views& weights, int64_t directions, int64_t clock, View reserve, View d_output,
               View d_h_n, View d_c_n, View d_input, View d_h0, View d_c0, const Views& d_weights,
               int64_t threads) {
-  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock);
+  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock, true);
   BackwardPass pass{problem, reserve, d_output, d_h_n, d_c_n, d_input, d_h0, d_c0, {}};
   if (!d_weights.empty()) problem.read_parameters(d_weights, pass.d_parameters);
   const py::gil_scoped_release unlocked;
   run(pass, threads);
+}
+
+void infer(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
+           const Views& weights, int64_t layers, int64_t directions, int64_t clock, View output,
+           View h_n, View c_n, PackedWeights* frozen, int64_t threads) {
+  const py::gil_scoped_release unlocked;
+  run(StackPass{config, input, batch_sizes, h0, c0, weights, layers, directions, clock, output, h_n,
+                c_n, frozen},
+      threads);
 }
 
 std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config, bool has_state) {
@@ -60,6 +71,9 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<LayerConfig>(module, "LayerConfig", py::module_local())
       .def(py::init<const std::string&, const std::vector<int64_t>&, const std::vector<int64_t>&,
                     bool>());
+  py::class_<PackedWeights>(module, "PackedWeights", py::module_local())
+      .def(py::init<const std::string&>());
+  module.def("infer", infer);
   module.def("forward", forward);
   module.def("backward", backward);
   module.def("record_widths", record_widths, "(period, elements saved per firing) for each band");

@@ -24,10 +24,12 @@ struct RecycledTensor {
   }
 };
 
-inline pybind11::capsule recycled_tensor(const std::vector<int64_t>& shape, bool float64) {
+// Of bfloat16, float32 or float64.
+inline pybind11::capsule recycled_tensor(const std::vector<int64_t>& shape, uint8_t bits) {
   const int32_t rank = shape.size();
   require(shape.size() <= View::kMaxRank, "too many dimensions");
-  int64_t bytes = float64 ? 8 : 4;
+  require(bits == 16 || bits == 32 || bits == 64, "an element has 16, 32 or 64 bits");
+  int64_t bytes = bits / 8;
   for (const int64_t size : shape) {
     require(size >= 1 && size < kMaxTime / bytes, "a tensor is empty or too large");
     bytes *= size;
@@ -37,12 +39,11 @@ inline pybind11::capsule recycled_tensor(const std::vector<int64_t>& shape, bool
     owner->shape[axis] = shape[axis];
     owner->strides[axis] = stride;
   }
-  const uint8_t bits = float64 ? 64 : 32;
   owner->tensor = {owner->buffer.as<void>(),
                    DlTensor::kCpu,
                    0,
                    rank,
-                   DlTensor::kFloat,
+                   bits == 16 ? DlTensor::kBfloat : DlTensor::kFloat,
                    bits,
                    1,
                    owner->shape,

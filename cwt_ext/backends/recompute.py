@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cwt_ext.backends.autocast import without_autocast
+from cwt_ext.backends.autocast import run_widened, without_autocast
 from cwt_ext.backends.types import Call, GradOutputs, Result
 
 
@@ -26,7 +26,10 @@ def gradients(
             if tensor is not None and wanted[index]
         }
         input, h0, c0, *weights = (aliases.get(index, t) for index, t in enumerate(arguments))
-        result = run(call._replace(input=input, h0=h0, c0=c0, weights=weights))
+        call = call._replace(input=input, h0=h0, c0=c0, weights=weights)
+        # Only the CPU kernels take float32 beside bfloat16, and keep the state in float32.
+        widens = input.dtype == torch.bfloat16 and input.is_cpu
+        result = run_widened(run, call, input.dtype) if widens else run(call)
     pairs = [
         (value, grad)
         for value, grad in zip(result, grad_outputs, strict=True)

@@ -6,6 +6,7 @@ from cwt_ext.nn.acceleration import accelerate
 from cwt_ext.nn.attention import TemporalPatternAttention
 from cwt_ext.nn.clockwork import CWTLSTM, ClockworkRNN
 from cwt_ext.nn.dense import GRU, LSTM, RNN
+from cwt_ext.nn.freezing import freeze
 from cwt_ext.nn.state import State
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "State",
     "TemporalPatternAttention",
     "accelerate",
+    "freeze",
 ]

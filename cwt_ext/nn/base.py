@@ -25,6 +25,8 @@ from cwt_ext.nn.clock import (
     refuse_continuation,
 )
 from cwt_ext.nn.deferred_init import DeferredInit
+from cwt_ext.ops import shortcut
+from cwt_ext.ops.frozen import FrozenStack
 from cwt_ext.ops.library import clock_tensor
 from cwt_ext.ops.route import route_for
 from cwt_ext.ops.stack import run_stack
@@ -38,6 +40,7 @@ class ClockworkBase(DeferredInit):
     """A stack of clockwork layers with any cell. Subclasses give it torch's signatures."""
 
     proj_size = 0
+    _frozen: FrozenStack | None = None
 
     def __init__(
         self,
@@ -182,6 +185,12 @@ class ClockworkBase(DeferredInit):
     ) -> tuple[Any, Tensor, Any, Clock | None]:
         """Return the output, the final h and c, and the clock that continues them."""
         weights = self._weights()
+        if (
+            resets is None
+            and not torch.compiler.is_compiling()
+            and (results := self._infer(input, h, c, weights, clock))
+        ):
+            return results
         x, batch_sizes, h0, c0, steps, batch = layout.time_major(self, input, h, c, weights[0])
         route = route_for((x, h0, c0, *weights))
         if resets is not None:
@@ -207,8 +216,11 @@ class ClockworkBase(DeferredInit):
         elif aligned or resets is not None or (isinstance(clock, Tensor) and clock.dim()):
             start, timing = 0, Timing(clock_tensor(clock), resets, aligned)
         call = Call(self.layer_config, x, batch_sizes, h0, c0, weights, start)
-        dropout = self.dropout if self.training else 0
-        result = run_stack(call, self.num_layers, dropout, self.backend, route, timing)
+        if self._frozen is not None and route == "eager":
+            result = self._frozen.run(call, self.num_layers, timing)
+        else:
+            dropout = self.dropout if self.training else 0
+            result = run_stack(call, self.num_layers, dropout, self.backend, route, timing)
         output, h, c = layout.like_input(self, input, result)
 
         if aligned:
@@ -227,6 +239,25 @@ class ClockworkBase(DeferredInit):
             if readable and is_mid_cycle(clock, cycle):
                 mark_mid_cycle(h, self)
         return output, h, c, clock
+
+    def _infer(
+        self, input: Any, h: Tensor | None, c: Tensor | None, weights: Sequence[Tensor], clock: Any
+    ) -> tuple[Tensor, Tensor, Any, int] | None:
+        """Take the shortcut, if the clock needs no thought."""
+        cycle = self._cycle
+        if clock is None and (h is None or cycle == 1):
+            clock = 0
+        if type(clock) is not int or not 0 <= clock < MAX_TIME or self.align != "start":
+            return None
+        if self.backend not in ("auto", "native"):
+            return None
+        result = shortcut.infer(self, self.layer_config, input, h, c, weights, clock)
+        if result is None:
+            return None
+        clock += input.shape[1 if self.batch_first else 0]
+        if clock % cycle:
+            mark_mid_cycle(result[1], self)
+        return *result, clock
 
     def _refuse_all_but_whole_sequences(self, h: Tensor | None, clock: Any, resets: Any) -> None:
         if clock is not None or resets is not None:

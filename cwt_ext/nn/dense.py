@@ -10,14 +10,16 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from cwt_ext._torch_compat import outside_dynamo, rnn_weights
+from cwt_ext._torch_compat import has_amx, outside_dynamo, rnn_weights
+from cwt_ext.backends.autocast import converted, without_autocast
 from cwt_ext.backends.selection import resolve
 from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
 from cwt_ext.nn import inputs, layout, state_dicts
-from cwt_ext.ops import segments
+from cwt_ext.ops import segments, shortcut
+from cwt_ext.ops.frozen import FrozenStack
 from cwt_ext.ops.library import clock_tensor
 from cwt_ext.ops.precision import autocast_dtype
-from cwt_ext.ops.route import route_for
+from cwt_ext.ops.route import Route, route_for
 from cwt_ext.ops.stack import layer_of, run_stack
 
 _CELLS: dict[str, Cell] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
@@ -29,6 +31,7 @@ class DenseBase(nn.RNNBase):
 
     #: This class without the kernels.
     torch_class: ClassVar[type[nn.RNNBase]]
+    _frozen: FrozenStack | None = None
 
     def forward(
         self, input: layout.Input, hx: Any = None, *, resets: layout.Input | None = None
@@ -76,6 +79,8 @@ class RNN(DenseBase, nn.RNN):  # type: ignore[misc]
 
 
 def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
+    if resets is None and (results := _infer(layer, input, hx)):
+        return results
     if isinstance(input, torch.fx.Proxy) and type(layer).forward is DenseBase.forward:
         return _record_as_leaf(layer, input, hx, resets)
     if resets is not None:
@@ -83,8 +88,46 @@ def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, A
     call = _call_for_kernels(layer, input, hx)
     if call is None:
         return layer._torch_forward(input, hx)
+    if layer._frozen is None and autocast_dtype(call.input) and _stays_in_float32(call):
+        with without_autocast(call.input.device):
+            return _like_torch(layer, input, _run(layer, converted(call, torch.float32), "eager"))
+    return _like_torch(layer, input, _run(layer, call, "eager"))
+
+
+def _infer(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
+    is_lstm = layer.mode == "LSTM"
+    if not is_lstm or hx is None:
+        h, c = hx, None
+    elif isinstance(hx, tuple) and len(hx) == 2 and hx[0] is not None:
+        h, c = hx
+    else:
+        return None
+    weights = rnn_weights(layer) if layer._frozen is None else ()
+    if layer.proj_size or (weights and weights[0].dtype == torch.bfloat16 and has_amx()):
+        return None
+    result = shortcut.infer(layer, _config_of(layer), input, h, c, weights, 0)
+    return result and (result[0], result[1:] if is_lstm else result[1])
+
+
+def _run(layer: DenseBase, call: Call, route: Route, timing: Timing | None = None) -> Result:
+    if layer._frozen is not None and route == "eager":
+        return layer._frozen.run(call, layer.num_layers, timing)
     dropout = layer.dropout if layer.training else 0
-    return _like_torch(layer, input, run_stack(call, layer.num_layers, dropout, "auto", "eager"))
+    return run_stack(call, layer.num_layers, dropout, "auto", route, timing)
+
+
+def _stays_in_float32(call: Call) -> bool:
+    """Under autocast torch's GRU, and its LSTM on packed rows, return the dtype of their state."""
+    cell, state = call.config.cell, call.input if call.h0 is None else call.h0
+    by_steps = cell == "gru" or (cell == "lstm" and call.batch_sizes is not None)
+    return by_steps and state.dtype == torch.float32
+
+
+def _takes_dtype(call: Call) -> bool:
+    dtype = autocast_dtype(call.input) or call.input.dtype
+    if dtype != torch.bfloat16 or not call.input.is_cpu:
+        return dtype in _DTYPES
+    return call.config.cell != "lstm" or not has_amx()  # which torch's LSTM uses, and we do not
 
 
 def _call_for_kernels(layer: DenseBase, input: Any, hx: Any) -> Call | None:
@@ -96,7 +139,11 @@ def _call_for_kernels(layer: DenseBase, input: Any, hx: Any) -> Call | None:
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None  # torch will say what is wrong, in the words that its users know
     x = call.input
-    if x.dtype not in _DTYPES or autocast_dtype(x) or route_for(call.operands) != "eager":
+    if route_for(call.operands) != "eager":
+        return None
+    if layer._frozen is not None:
+        return call
+    if not _takes_dtype(call):
         return None
     first = call if x.is_cpu else layer_of(call, 0, layer.num_layers, x)
     return call if resolve("auto", first) == "native" else None
@@ -107,8 +154,7 @@ def _forward_with_resets(layer: DenseBase, input: Any, hx: Any, resets: Any) -> 
     mask = layout.time_major_resets(layer, input, resets, call.batch)
     timing, route = Timing(clock_tensor(0), mask), route_for(call.operands)
     if not layer.proj_size:
-        dropout = layer.dropout if layer.training else 0
-        result = run_stack(call, layer.num_layers, dropout, "auto", route, timing)
+        result = _run(layer, call, route, timing)
     elif route == "eager":
         result = segments.run(partial(_run_on_torch, layer), call, timing)
     else:

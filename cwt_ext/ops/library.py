@@ -34,7 +34,7 @@ def run(call: Call, backend: str, timing: Timing | None) -> Result:
         and any(t is not None and t.requires_grad for t in call.operands)
         and batch_sizes is None
         and timing is None
-        and not _is_exporting()
+        and not is_exporting()
     )
     structure = (
         config.cell,
@@ -53,7 +53,7 @@ def run(call: Call, backend: str, timing: Timing | None) -> Result:
 
 
 @evaluated_while_tracing  # traced, torch 2.11's `is_exporting` is true under compile as well
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 

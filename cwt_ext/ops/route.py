@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
-from cwt_ext._torch_compat import dispatch_modes, in_transform
+from cwt_ext._torch_compat import dispatch_modes, evaluated_while_tracing, in_transform
 from cwt_ext.backends import reference
+from cwt_ext.backends.native import kernels_for
 from cwt_ext.backends.types import IN_MEMORY, Call, Result, Timing
 from cwt_ext.ops import eager, library, precision
 
@@ -42,10 +43,25 @@ def run_layer(call: Call, backend: str, route: Route, timing: Timing | None = No
         return _follow(backend, route, timing, call)
     if input.is_complex():  # which only torch's own operations take
         return _follow("stock" if backend == "auto" else backend, route, timing, call)
+    dtype = lowered or input.dtype
+    if dtype == torch.bfloat16 and _reaches_cpu_kernels(call, backend, route):
+        return _follow(backend, route, timing, precision.for_cpu_kernels(call))
     # Most CPUs have no half arithmetic, and the reference would round the state on every step.
     widen = input.is_cpu or "reference" in (backend, route)
     follow = partial(_follow, backend, route, timing)
-    return precision.run_in(lowered or input.dtype, follow, call, widen)
+    return precision.run_in(dtype, follow, call, widen)
+
+
+def _reaches_cpu_kernels(call: Call, backend: str, route: Route) -> bool:
+    """An exported program may be run by something else, so it gets operands of one dtype."""
+    if route != "eager" and (route == "reference" or not is_compiling() or library.is_exporting()):
+        return False
+    return call.input.is_cpu and backend in ("auto", "native") and _has_cpu_kernels()
+
+
+@evaluated_while_tracing
+def _has_cpu_kernels() -> bool:
+    return not isinstance(kernels_for(torch.device("cpu")), str)
 
 
 def _follow(backend: str, route: Route, timing: Timing | None, call: Call) -> Result:

@@ -1,5 +1,8 @@
 """A stack of layers, with dropout between them."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -18,11 +21,22 @@ def run_stack(
     """Run `call`, whose state and weights are those of all the layers, in order."""
     if layers == 1:
         return run_layer(call, backend, route, timing)
+    run = partial(run_layer, backend=backend, route=route, timing=timing)
+    between = partial(_dropout, share=dropout, route=route) if dropout else None
+    return run_layers(run, call, layers, between)
+
+
+def run_layers(
+    run: Callable[[Call], Result],
+    call: Call,
+    layers: int,
+    between: Callable[[Tensor], Tensor] | None = None,
+) -> Result:
     x, h_n, c_n = call.input, [], []
     for layer in range(layers):
-        if layer and dropout:
-            x = _dropout(x, dropout, route)
-        x, h, c = run_layer(layer_of(call, layer, layers, x), backend, route, timing)
+        if layer and between is not None:
+            x = between(x)
+        x, h, c = run(layer_of(call, layer, layers, x))
         h_n.append(h)
         if c is not None:
             c_n.append(c)

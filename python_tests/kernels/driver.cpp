@@ -7,6 +7,9 @@
 #include <iostream>
 
 #include "cpu/dispatch.h"
+#include "cpu/packed_weights.h"
+#include "cpu/stack.h"
+#include "cpu/threads.h"
 
 using namespace cwt;
 
@@ -44,15 +47,31 @@ int main(int, char** argv) {
   memory = static_cast<char*>(
       mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   const auto view = next<View>;
-  const bool forward = next<std::string>() == "forward";
+  const std::string function = next<std::string>();
   const LayerConfig config{next<std::string>(), next_list<int64_t>(), next_list<int64_t>(),
                            next() != 0};
-  const Problem problem{config, view(), view(), view(), view(), next_list<View>(), next(), next()};
-  if (forward) {
-    cpu::run(cpu::ForwardPass{problem, view(), view(), view(), view()}, 1);
+  const View input = view(), batch_sizes = view(), h0 = view(), c0 = view();
+  const std::vector<View> weights = next_list<View>();
+#ifdef _OPENMP
+  cpu::borrow_threads_of("libgomp.so.1");
+#endif
+  std::cout << cpu::instruction_set();
+
+  if (function == "infer") {
+    cpu::StackPass pass{config, input,  batch_sizes, h0,     c0,     weights,
+                        next(), next(), next(),      view(), view(), view()};
+    cpu::PackedWeights packed(next<std::string>());
+    pass.frozen = &packed;
+    cpu::run(pass, next());
+    return 0;
+  }
+  const Problem problem{config, input, batch_sizes, h0, c0, weights, next(), next(), true};
+  if (function == "forward") {
+    const cpu::ForwardPass pass{problem, view(), view(), view(), view()};
+    cpu::run(pass, next());
     return 0;
   }
   cpu::BackwardPass pass{problem, view(), view(), view(), view(), view(), view(), view()};
   problem.read_parameters(next_list<View>(), pass.d_parameters);
-  cpu::run(pass, 1);
+  cpu::run(pass, next());
 }

@@ -4,9 +4,13 @@ import random
 
 import torch
 
+from cwt_ext.backends import reference
+from cwt_ext.backends.autocast import converted
+from cwt_ext.backends.native import autograd, cpu
 from cwt_ext.backends.types import Call, LayerConfig
 
 TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-11}
+FROZEN_TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 5e-3, torch.int8: 2.5e-2}
 PERIODS = [(1,), (1, 2, 1), (1, 2, 4, 8), (2, 3), (3, 1, 2, 5), (4,), (6, 1, 4, 1, 6), (1, 7, 300)]
 
 # Largest (steps, batch, inputs, units in a group). Each kind makes the work divide differently:
@@ -76,3 +80,32 @@ def assert_near(actual, expected, tolerance):
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         error = (ours.double() - theirs).norm()
         assert error <= tolerance * theirs.norm(), f"tensor {index}: {error / theirs.norm():.1e}"
+
+
+def assert_bfloat16_is_near(call, weights_dtype, tolerance=2e-2):
+    """A bfloat16 input, beside a state and weights in `weights_dtype`, forward and backward."""
+
+    def rounded(run, dtype, others):
+        def run_rounded(call):
+            call = converted(converted(call, torch.bfloat16), others)
+            result = run(call._replace(input=call.input.to(dtype)))
+            assert result.output.dtype == dtype
+            return [part if part is None else part.double() for part in result]
+
+        return values_and_gradients(run_rounded, call, torch.float64)
+
+    expected = rounded(reference.run, torch.float64, torch.float64)
+    actual = rounded(autograd.run, torch.bfloat16, weights_dtype)
+    # Rounding moves a few of a ReLU's units across zero, which changes their gradients outright.
+    count = 2 if call.config.cell == "relu" else None
+    assert_near(actual[:count], expected[:count], tolerance)
+
+
+def frozen_results(call, dtype, packed=None):
+    config, *arguments = call
+    results = cpu.inference(config, 1)(*arguments, packed or cpu.packed_weights(dtype))
+    return [result for result in results if result is not None]
+
+
+def exact_results(call):
+    return [part for part in reference.run(converted(call, torch.float64)) if part is not None]

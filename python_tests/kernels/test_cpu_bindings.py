@@ -43,6 +43,21 @@ def backward_arguments():
     return arguments | {"d_weights": [w.clone() for w in arguments["weights"]], "threads": 2}
 
 
+def stack_arguments():
+    one = forward_arguments()
+    second = [torch.randn(20, 5), torch.randn(20, 5), torch.randn(20), torch.randn(20)]
+    return {
+        **{name: one[name] for name in ("config", "input", "batch_sizes")},
+        **{name: torch.randn(2, 2, 5) for name in ("h0", "c0")},
+        "weights": one["weights"] + second,
+        "layers": 2,
+        **{name: one[name] for name in ("directions", "clock", "output")},
+        **{name: torch.empty(2, 2, 5) for name in ("h_n", "c_n")},
+        "frozen": _cpu.PackedWeights("int8"),
+        "threads": 2,
+    }
+
+
 def call(function, arguments):
     function(*arguments.values())
 
@@ -105,15 +120,28 @@ def spoiled(value, choose):
         return [spoiled(item, choose) if choose.random() < 0.4 else item for item in value]
     others = [None, -1, 0, 2, 2**62, 2**70, "text", torch.empty(0), torch.tensor([2, 1])]
     if isinstance(value, torch.Tensor):
-        others += [value[1:], value[..., 1:], value[0], value.double(), value.half()]
+        others += [
+            value[1:],
+            value[..., 1:],
+            value[0],
+            value.double(),
+            value.half(),
+            value.bfloat16(),
+        ]
         others += [value.to("meta"), value.to_sparse(), value.numpy()]
         others += [value.transpose(0, -1), value.new_zeros(()).expand_as(value)]
     return choose.choice(others)
 
 
 @pytest.mark.parametrize(
-    ("function", "make"), [(_cpu.forward, forward_arguments), (_cpu.backward, backward_arguments)]
+    ("function", "make"),
+    [
+        (_cpu.forward, forward_arguments),
+        (_cpu.backward, backward_arguments),
+        (_cpu.infer, stack_arguments),
+    ],
 )
+@pytest.mark.slow
 def test_no_argument_crashes_the_process(function, make):
     call(function, make())
     choose, refused = random.Random(0), 0
@@ -165,12 +193,14 @@ def run_python(code, **environment):
     )
 
 
+@pytest.mark.slow
 def test_the_environment_lowers_the_instruction_set():
     code = "from cwt_ext.backends.native import cpu; print(cpu.instruction_set())"
     assert run_python(code, CWT_CPU_ISA="baseline").stdout == "baseline\n"
-    assert "avx512, avx2 or baseline" in run_python(code, CWT_CPU_ISA="mmx").stderr
+    assert "avx2, neon_bf16 or baseline" in run_python(code, CWT_CPU_ISA="mmx").stderr
 
 
+@pytest.mark.slow
 def test_fewer_threads_than_torch_counts_on_are_enough():
     code = """
 import torch, cwt_ext

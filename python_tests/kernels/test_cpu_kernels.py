@@ -1,11 +1,17 @@
 """The CPU kernels against the float64 reference, on every instruction set and thread count."""
 
+from itertools import product
+
 import pytest
 import torch
 from kernel_checks import (
+    FROZEN_TOLERANCE,
     KINDS,
     TOLERANCE,
+    assert_bfloat16_is_near,
     assert_near,
+    exact_results,
+    frozen_results,
     random_call,
     values_and_gradients,
     with_leaves,
@@ -28,8 +34,15 @@ def poisoned_buffers_and_restored_settings(monkeypatch):
     _cpu.limit_instruction_set(instruction_set)
 
 
-@pytest.mark.parametrize("seed", range(24))
-@pytest.mark.parametrize("kind", KINDS)
+def cases(seeds):
+    """The first few seeds of the quick kinds run always."""
+    return [
+        pytest.param(kind, seed, marks=[pytest.mark.slow] * (seed > 4 or "long" in kind))
+        for kind, seed in product(KINDS, range(seeds))
+    ]
+
+
+@pytest.mark.parametrize(("kind", "seed"), cases(24))
 def test_matches_the_reference(kind, seed):
     call = random_call(kind, seed)
     torch.set_num_threads(1)
@@ -42,8 +55,7 @@ def test_matches_the_reference(kind, seed):
                 assert_near(values_and_gradients(autograd.run, call, dtype), expected, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "seed"), cases(8))
 def test_inference_equals_training_and_backward_repeats_exactly(kind, seed):
     torch.set_num_threads(3)
     call = random_call(kind, seed)
@@ -66,6 +78,56 @@ def test_inference_equals_training_and_backward_repeats_exactly(kind, seed):
     torch.testing.assert_close(backward(False, True, False).h0, first.h0, **exactly)
     torch.testing.assert_close(backward(False, False, True).weights, first.weights, **exactly)
     torch.testing.assert_close(reserve, saved, **exactly)
+
+
+@pytest.mark.parametrize(("kind", "seed"), cases(12))
+def test_frozen_weights_match_the_reference(kind, seed):
+    call = random_call(kind, seed)
+    torch.set_num_threads(1)
+    # One set of packings serves all these calls, which need several.
+    calls = [call, call._replace(h0=None, c0=None, clock=call.clock + 1)]
+    expected = [*map(exact_results, calls)]
+    for dtype, tolerance in FROZEN_TOLERANCE.items():
+        packed = cpu.packed_weights(dtype)
+        for threads, instruction_set in product((1, 2, 5), _cpu.instruction_sets()):
+            torch.set_num_threads(threads)
+            _cpu.limit_instruction_set(instruction_set)
+            for each, exact in zip(calls, expected, strict=True):
+                assert_near(frozen_results(each, dtype, packed), exact, tolerance)
+
+
+@pytest.mark.parametrize("weights_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("kind", "seed"), cases(6))
+def test_bfloat16_matches_the_reference(kind, seed, weights_dtype):
+    torch.set_num_threads(1 + seed % 3)
+    sets = _cpu.instruction_sets()
+    _cpu.limit_instruction_set(sets[seed % len(sets)])
+    assert_bfloat16_is_near(random_call(kind, seed), weights_dtype)
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+def test_bfloat16_results_are_rounded_as_torch_rounds(instruction_set):
+    _cpu.limit_instruction_set(instruction_set)
+    ties = 1 + torch.arange(64) / 256
+    values = torch.cat([torch.rand(900) * 9, ties, torch.tensor([torch.inf, torch.nan, 3.4e38])])
+    config = LayerConfig("relu", (1,), (len(values),), True, False, 1)
+    weights = [values[:, None], torch.zeros(len(values), len(values))]
+    call = Call(config, torch.ones(1, 1, 1).bfloat16(), None, None, None, weights, 0)
+    output = autograd.run(call).output.flatten()
+    torch.testing.assert_close(output, values.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_integer_sums_do_not_overflow(instruction_set, dtype, sign):
+    _cpu.limit_instruction_set(instruction_set)
+    config = LayerConfig("tanh", (1,), (8,), True, False, 1)
+    weights = [torch.full((8, 20_000), sign / 20_000), torch.zeros(8, 8)]
+    call = Call(
+        config, torch.tensor([[[1.0], [-1.0]]]).expand(1, 2, 20_000), None, None, None, weights, 0
+    )
+    assert_near(frozen_results(call, dtype), exact_results(call), 1e-2)
 
 
 @pytest.mark.parametrize("seed", [4, 9, 14, 19, 24, 29])
@@ -93,6 +155,7 @@ def test_backward_may_use_other_threads_and_vectors_than_forward():
 
 @pytest.mark.parametrize("input_gradient", [False, True])
 @pytest.mark.parametrize(("threads", "batch", "units"), [(2, 1, 50), (5, 2, 50), (5, 1, 190)])
+@pytest.mark.slow
 def test_both_directions_with_threads_to_spare(threads, batch, units, input_gradient):
     def results(backend, dtype):
         torch.manual_seed(0)

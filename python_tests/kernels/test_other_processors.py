@@ -1,4 +1,8 @@
-"""The kernels on processors that the machine is not, under qemu-user. Run by `make portability`."""
+"""The kernels on processors that the machine is not. Run by `make portability`.
+
+qemu-user runs Arm's instructions and an old x86's. It has no AVX-512, so those builds get their
+intrinsics from emulation/.
+"""
 
 import subprocess
 import sys
@@ -7,7 +11,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernel_checks import KINDS, TOLERANCE, assert_near, random_call, values_and_gradients
+from kernel_checks import (
+    FROZEN_TOLERANCE,
+    KINDS,
+    TOLERANCE,
+    assert_bfloat16_is_near,
+    assert_near,
+    frozen_results,
+    random_call,
+    values_and_gradients,
+)
 
 from cwt_ext import _cpu
 from cwt_ext.backends import reference
@@ -15,8 +28,9 @@ from cwt_ext.backends.native import autograd
 
 pytestmark = pytest.mark.portability
 
-ROOT = Path(__file__).parents[2]
-DTYPES = {torch.float32: 2, torch.float64: 3, torch.int64: 4}  # as in csrc/core/view.h
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+DTYPES = {torch.bfloat16: 1, torch.float32: 2, torch.float64: 3, torch.int64: 4}  # as in view.h
 
 
 def test_the_package_runs_on_an_x86_without_avx():
@@ -38,18 +52,41 @@ print(cpu.instruction_set())
     assert subprocess.check_output(command, cwd=ROOT / "python_tests/kernels") == b"baseline\n"
 
 
+def compile_driver(compiler, folder, flags, kernels):
+    """`kernels` has the flags of each build of the vectorised source."""
+    command = [compiler, "-std=c++20", "-ffp-contract=fast", "-w", f"-I{ROOT}/csrc", *flags]
+    objects = [folder / f"{name}.o" for name in kernels]
+    for target, (name, own) in zip(objects, kernels.items(), strict=True):
+        source = ROOT / "csrc/cpu/simd/kernels.cpp"
+        subprocess.check_call([*command, *own, f"-DCWT_ISA={name}", "-c", source, "-o", target])
+    sources = [HERE / "driver.cpp", *(ROOT / "csrc/cpu").glob("*.cpp")]
+    subprocess.check_call([*command, *sources, *objects, "-o", folder / "driver"])
+    return folder / "driver"
+
+
 @pytest.fixture(scope="module")
 def aarch64_driver(tmp_path_factory):
-    program = tmp_path_factory.mktemp("aarch64") / "driver"
-    sources = [Path(__file__).with_name("driver.cpp"), *(ROOT / "csrc/cpu").glob("**/*.cpp")]
-    flags = "-std=c++20", "-O3", "-ffp-contract=fast", "-DCWT_ISA=baseline", "-static", "-w"
-    subprocess.check_call(
-        ["aarch64-linux-gnu-g++", *flags, f"-I{ROOT}/csrc", *sources, "-o", program]
-    )
-    return program
+    kernels = {"baseline": [], "neon_bf16": ["-march=armv8.2-a+dotprod+bf16"]}
+    folder = tmp_path_factory.mktemp("aarch64")
+    return compile_driver("aarch64-linux-gnu-g++", folder, ["-O2", "-static"], kernels)
 
 
-def run_in(driver, *arguments):
+@pytest.fixture(scope="module", params=["baseline", "neon_bf16", "avx512", "avx512_bf16"])
+def driver(request, tmp_path_factory):
+    """The command that runs a build, and what it must say that it is."""
+    if cpu := {"baseline": "cortex-a72", "neon_bf16": "max"}.get(request.param):
+        program = request.getfixturevalue("aarch64_driver")
+        return ["qemu-aarch64", "-cpu", cpu, program], request.param
+    features = ["AVX2", "AVX512F", *["AVX512VNNI", "AVX512BF16"] * ("bf16" in request.param)]
+    emulated = [f"-I{HERE}/emulation", *(f"-D__{feature}__" for feature in features)]
+    # The dispatcher finds the one build under every name.
+    aliases = [f"-D{name}=baseline" for name in ("avx2", "avx512", "avx512_bf16")]
+    flags = ["-O1", "-fopenmp", "-Wl,--no-as-needed", *aliases]
+    folder = tmp_path_factory.mktemp(request.param)
+    return [compile_driver("g++", folder, flags, {"baseline": emulated})], ""
+
+
+def run_in(command, instruction_set, *arguments):
     """Stand in for a function of `_cpu`: send its tensors through a file, and copy them back."""
     tensors, memory = {}, bytearray()
 
@@ -65,7 +102,9 @@ def run_in(driver, *arguments):
                 *dense.shape,
                 *dense.stride(),
             )
-            memory.extend(dense.numpy().tobytes() + bytes(64 - dense.nbytes % 64))
+            memory.extend(
+                dense.flatten().view(torch.uint8).numpy().tobytes() + bytes(64 - dense.nbytes % 64)
+            )
         elif isinstance(value, list | tuple):
             yield len(value)
             for item in value:
@@ -74,9 +113,9 @@ def run_in(driver, *arguments):
             yield value if isinstance(value, str) else int(value or 0)
 
     text = " ".join(str(word) for argument in arguments for word in words(argument))
-    file = driver.with_name("tensors")
+    file = command[-1].with_name("tensors")
     file.write_bytes(memory)
-    subprocess.run(["qemu-aarch64", driver, file], input=text, text=True, check=True)
+    assert instruction_set in subprocess.check_output([*command, file], input=text, text=True)
     memory = bytearray(file.read_bytes())
     for start, tensor in tensors.items():
         if tensor.numel():
@@ -84,14 +123,27 @@ def run_in(driver, *arguments):
             tensor.data.copy_(flat.view(tensor.shape))
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "wide and long"])
-def test_the_kernels_match_the_reference_on_aarch64(aarch64_driver, monkeypatch, kind, seed):
-    call = random_call(kind, seed)
-    config = call.config.cell, call.config.periods, call.config.group_sizes, call.config.hold
-    for name in ("forward", "backward"):
-        run = partial(run_in, aarch64_driver, name, *config)
+@pytest.fixture
+def call(request, driver, monkeypatch):
+    """A random call, which the backend will send to `driver`."""
+    call = random_call(*request.param)
+    for name in ("forward", "backward", "infer"):
+        run = partial(run_in, *driver, name, *call.config[:4])
         monkeypatch.setattr(_cpu, name, lambda _, *arguments, run=run: run(*arguments))
+    monkeypatch.setattr(_cpu, "PackedWeights", str)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + request.param[1] % 3)
+    return call
+
+
+CASES = [(kind, seed) for kind in KINDS if kind != "wide and long" for seed in range(8)]
+
+
+@pytest.mark.parametrize("call", CASES, indirect=True, ids=str)
+def test_every_precision_matches_the_reference(call):
     expected = values_and_gradients(reference.run, call, torch.float64)
     for dtype, tolerance in TOLERANCE.items():
         assert_near(values_and_gradients(autograd.run, call, dtype), expected, tolerance)
+    assert_bfloat16_is_near(call, torch.bfloat16 if call.config.hold else torch.float32)
+    for dtype, tolerance in FROZEN_TOLERANCE.items():
+        actual = frozen_results(call, dtype)
+        assert_near(actual, expected[: len(actual)], tolerance)

@@ -12,15 +12,16 @@ namespace cwt::cpu::CWT_ISA {
 template <class T>
 class Backward : Worker<T> {
   using Base = Worker<T>;
-  using Base::plan_, Base::problem_, Base::team_, Base::member_, Base::wiring_, Base::lookahead_,
-      Base::chunk_, Base::own_rows_, Base::meet_team;
+  using Base::plan_, Base::problem_, Base::team_, Base::member_, Base::wiring_,
+      Base::lookahead_, Base::chunk_, Base::own_rows_, Base::meet_team;
 
  public:
   using Pass = BackwardPass;
 
+  static Packing packing(const Pass& pass) { return Base::packing(pass.problem); }
   static int64_t weights_size(const Plan& plan) { return plan.to_source_size; }
   static int64_t team_size(const Pass& pass, const Plan& plan) {
-    return plan.gate_sums + plan.arena_size + (pass.wants_weights() ? plan.to_gates_size : 0);
+    return plan.gate_sums + plan.arena_size + (pass.wants_weights() ? plan.gradients_size : 0);
   }
 
   Backward(const Pass& pass, const Plan& plan, int64_t thread, const Scratch<T>& scratch,
@@ -54,20 +55,37 @@ class Backward : Worker<T> {
 
   bool wants_source(const Term& term) const { return term.source != kInput || pass_.d_input; }
 
+  template <class Use>
+  static void with_format(const Term& term, Use use) {
+    if constexpr (std::is_same_v<T, float> && ForBfloat16::kGroup > 1) {
+      if (term.narrow) return use(ForBfloat16{});
+    }
+    use(Exact<T>{});
+  }
+
+  template <class Use>
+  static void with_format_and_fold(const Term& term, Use use) {
+    with_format(term, [&](auto format) {
+      with_fold<T>(term.width, [&](auto fold) { use(format, fold); });
+    });
+  }
+
   void prepare_weights() {
     for (const BandPlan& band : plan_.bands) {
       const Range columns = band.slices[member_].columns;
       for (const Term& term : band.terms) {
         if (wants_source(term)) {
-          const TermWeights<T> weights(problem_.parameters[plan_.direction], band, term);
-          with_fold<T>(term.width, [&](auto fold) {
-            weights.template pack_to_source<fold>(plan_.source_share(term, member_),
-                                                  scratch_.packers, team_ % scratch_.packers,
-                                                  weights_ + term.to_source);
-          });
+          with_weights<T>(problem_.parameters[plan_.direction], band, term,
+                          [&](const auto& weights) {
+                            with_format_and_fold(term, [&]<class F>(F, auto fold) {
+                              weights.template pack_to_source<F, fold>(
+                                  plan_.source_share(term, member_), scratch_.packers,
+                                  team_ % scratch_.packers, weights_ + term.to_source);
+                            });
+                          });
         }
         if (pass_.wants_weights()) {
-          std::fill_n(d_weights_ + term.to_gates + columns.begin * term.depth,
+          std::fill_n(d_weights_ + term.gradients + columns.begin * term.depth,
                       round_up(columns.size(), kLanes<T>) * term.depth, 0);
         }
       }
@@ -83,7 +101,7 @@ class Backward : Worker<T> {
     for (const View* view : {&all.input, &all.hidden, &all.input_bias, &all.hidden_bias}) {
       const int64_t size = view->shape[0] * (view->rank == 2 ? view->shape[1] : 1);
       const Range part = share(size, plan_.partition.threads(), this->thread_);
-      std::fill_n(view->as<T>() + part.begin, part.size(), 0);
+      std::fill(view->at(part.begin), view->at(part.end), 0);
     }
   }
 
@@ -91,9 +109,11 @@ class Backward : Worker<T> {
     const int64_t spacing = scratch_.spacing, teams = plan_.partition.teams;
     for (const BandPlan& band : plan_.bands) {
       for (const Term& term : band.terms) {
-        TermWeights<T>(pass_.d_parameters[plan_.direction], band, term)
-            .unpack_sum({band.slices[member_].columns, teams, team_},
-                        d_weights_ - team_ * spacing + term.to_gates, teams, spacing);
+        with_weights<T>(
+            pass_.d_parameters[plan_.direction], band, term, [&](const auto& gradients) {
+              gradients.unpack_sum({band.slices[member_].columns, teams, team_},
+                                   d_weights_ - team_ * spacing + term.gradients, teams, spacing);
+            });
       }
     }
   }
@@ -149,7 +169,7 @@ class Backward : Worker<T> {
     }
     for (int64_t step = 0; pass_.d_input && step < chunk_.steps; ++step) {
       const ArenaRows<T> from = this->input_rows(d_arena_, step);
-      const TensorRows<T> to = this->sequence_rows(pass_.d_input, step);
+      const TensorRows to = this->sequence_rows(pass_.d_input, step);
       plan_.direction == 0 ? copy(from, to, own_rows_, plan_.input_segments())
                            : copy<Mode::kAdd>(from, to, own_rows_, plan_.input_segments());
     }
@@ -223,10 +243,26 @@ class Backward : Worker<T> {
 
   void send_to_source(const BandPlan& band, const Term& term, Range range, Range columns,
                       bool backwards = false) {
-    const Links links = wiring_.links(range);
-    with_fold<T>(term.width, [&](auto fold) {
-      multiply<fold>(d_arena_, {links.sum, links.source, links.source, links.count},
-                     weights_ + term.to_source, band.columns, columns, lookahead_, backwards);
+    const Links forward = wiring_.links(range);
+    Links links{forward.sum, forward.source, forward.source, forward.count};
+    with_format_and_fold(term, [&]<class F>(F, auto fold) {
+      const int64_t words = words_to_source<F, fold>(band);
+      if constexpr (F::kGroup > 1) {
+        links = this->narrower_.template narrow_sources<F>(d_arena_, links, band.columns, nullptr, words)
+                    .narrowed;
+      }
+      multiply<F, fold>(d_arena_, links, weights_ + term.to_source, words, columns, lookahead_,
+                        backwards);
+    });
+  }
+
+  void add_weight_gradients(const Term& term, Links links, Range columns) {
+    with_format(term, [&]<class F>(F) {
+      if constexpr (F::kGroup > 1) {
+        links = this->narrower_.template pair_links<F>(arena_, d_arena_, links, term.depth, columns);
+      }
+      add_outer_products<F>(F::kGroup > 1 ? d_arena_ : arena_, d_arena_, links,
+                            d_weights_ + term.gradients, term.depth, columns, lookahead_);
     });
   }
 
@@ -288,10 +324,7 @@ class Backward : Worker<T> {
       const Term& term = band.terms[index];
       const Links links = wiring_.links(wiring.terms[index]);
       if (links.count == 0) continue;
-      if (pass_.wants_weights()) {
-        add_outer_products(arena_, d_arena_, links, d_weights_ + term.to_gates, term.depth, columns,
-                           lookahead_);
-      }
+      if (pass_.wants_weights()) add_weight_gradients(term, links, columns);
       if (problem_.config.hold) pass_to_partial_sums(band, links, columns);
     }
     meet_team();

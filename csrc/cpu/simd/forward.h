@@ -5,6 +5,7 @@
 
 #include "cpu/pass.h"
 #include "cpu/scratch.h"
+#include "cpu/simd/frozen_weights.h"
 #include "cpu/simd/weights.h"
 #include "cpu/simd/worker.h"
 
@@ -13,11 +14,20 @@ namespace cwt::cpu::CWT_ISA {
 template <class T>
 class Forward : Worker<T> {
   using Base = Worker<T>;
-  using Base::plan_, Base::problem_, Base::team_, Base::member_, Base::wiring_, Base::lookahead_,
-      Base::chunk_, Base::own_rows_, Base::meet_team;
+  using Base::plan_, Base::problem_, Base::team_, Base::member_, Base::wiring_, Base::narrower_,
+      Base::lookahead_, Base::chunk_, Base::own_rows_, Base::meet_team;
 
  public:
   using Pass = ForwardPass;
+
+  static Packing packing(const Pass& pass) {
+    if (!pass.frozen) return Base::packing(pass.problem);
+    const Precision precision = pass.frozen->precision;
+    const int64_t group = precision == Precision::kInt8       ? ForFrozen8::kGroup
+                          : precision == Precision::kBfloat16 ? ForFrozen16::kGroup
+                                                              : 1;
+    return {kLanes<T>, group, true};
+  }
 
   static int64_t weights_size(const Plan& plan) { return packs(plan) ? plan.to_gates_size : 0; }
   static int64_t team_size(const Pass&, const Plan& plan) { return plan.arena_size; }
@@ -28,13 +38,16 @@ class Forward : Worker<T> {
         pass_(pass),
         scratch_(scratch),
         arena_(scratch.of_team(team_)),
-        weights_(packs(plan) ? scratch.weights(team_) : nullptr) {}
+        frozen_(pass.frozen ? frozen_weights(*pass.frozen, plan) : nullptr),
+        weights_(frozen_       ? frozen_->as<T>()
+                 : packs(plan) ? scratch.weights(team_)
+                               : nullptr) {}
 
   void run() {
     if (member_ == 0) std::fill(arena_ + kZeroRow, arena_ + plan_.inputs, 0);
     this->end_h_with_ones(arena_);
     if (this->thread_ == 0 && pass_.reserve.data) clear_spare_records();
-    if (weights_) pack();
+    if (packs(plan_)) pack();
     for (const Block& block : plan_.partition.blocks) {
       if (block.team == team_) run_block(block);
     }
@@ -47,12 +60,11 @@ class Forward : Worker<T> {
   const Pass& pass_;
   const Scratch<T>& scratch_;
   T* const arena_;
+  const std::shared_ptr<const Buffer> frozen_;
   T* const weights_;
 
-  static bool packs(const Plan& plan) { return plan.problem.total_rows > kMostUnpackedRows; }
-
-  TermWeights<T> weights_of(const BandPlan& band, const Term& term) const {
-    return {problem_.parameters[plan_.direction], band, term};
+  static bool packs(const Plan& plan) {
+    return !plan.packing.frozen && plan.problem.total_rows > kMostUnpackedRows;
   }
 
   // So that the whole reserve is a function of the arguments, as torch's operators must be.
@@ -66,7 +78,7 @@ class Forward : Worker<T> {
     for (const BandPlan& band : plan_.bands) {
       const Strips strips{band.slices[member_].columns, scratch_.packers, team_ % scratch_.packers};
       for (const Term& term : band.terms) {
-        weights_of(band, term).pack_to_gates(strips, weights_ + term.to_gates);
+        pack_to_gates(plan_, band, term, strips, arena_ + narrower_.workspace(), weights_);
       }
     }
     if (scratch_.packers > 1) this->meet_all();
@@ -115,12 +127,25 @@ class Forward : Worker<T> {
 
   void add_term(const BandPlan& band, const Term& term, Range range, const Slice& slice,
                 bool backwards = false) {
-    const Links links = wiring_.links(range);
-    if (weights_) {
-      multiply(arena_, links, weights_ + term.to_gates, term.depth, slice.columns, lookahead_,
-               backwards);
+    Links links = wiring_.links(range);
+    if (term.narrow) {
+      with_narrow_format<T>(plan_.packing.group, [&]<class F>(F) {
+        const int64_t words = term.packed_depth - kFooterRows;
+        const auto split = this->narrower_.template narrow_sources<F>(arena_, links, term.width,
+                                                                plan_.gains(term, weights_), words);
+        multiply<F, 1, true>(arena_, split.narrowed, weights_ + term.to_gates, words, slice.columns,
+                             lookahead_, backwards);
+        links = split.exact;
+      });
+    }
+    if (links.count == 0) return;
+    if (weights_ && !term.narrow) {
+      multiply<Exact<T>>(arena_, links, weights_ + term.to_gates, term.depth, slice.columns,
+                         lookahead_, backwards);
     } else {
-      weights_of(band, term).multiply_unpacked(arena_, links, slice.columns, backwards);
+      with_weights<T>(problem_.parameters[plan_.direction], band, term, [&](const auto& weights) {
+        weights.multiply_unpacked(arena_, links, slice.columns, backwards);
+      });
     }
   }
 
@@ -158,7 +183,7 @@ class Forward : Worker<T> {
 
   void copy_outputs_out() const {
     for (int64_t step = 0; step < chunk_.steps; ++step) {
-      const TensorRows<T> output = this->output_rows(pass_.output, step);
+      const TensorRows output = this->output_rows(pass_.output, step);
       for (size_t index = 0; index < plan_.bands.size(); ++index) {
         const BandPlan& band = plan_.bands[index];
         copy(rows_at(band, wiring_.bands[index].slots[step + 1]), output, own_rows_,

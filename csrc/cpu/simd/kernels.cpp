@@ -17,7 +17,7 @@ struct Direction {
   std::vector<Work<T>> workers;
 
   Direction(const typename Work<T>::Pass& pass, int64_t direction, int64_t threads)
-      : plan(pass.problem, direction, threads, kLanes<T>),
+      : plan(pass.problem, direction, threads, Work<T>::packing(pass)),
         scratch(plan.partition.teams, Work<T>::weights_size(plan), Work<T>::team_size(pass, plan)),
         arrivals(2 * plan.partition.threads()) {
     workers.reserve(plan.partition.threads());
@@ -54,7 +54,7 @@ void run_directions(const typename Work<T>::Pass& pass, int64_t pool) {
 
 template <template <class> class Work, class Pass>
 void run(const Pass& pass, int64_t threads) {
-  if (pass.problem.input.dtype == Dtype::kFloat32) {
+  if (pass.problem.input.dtype != Dtype::kFloat64) {
     run_directions<Work, float>(pass, threads);
   } else {
     run_directions<Work, double>(pass, threads);

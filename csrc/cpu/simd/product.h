@@ -4,7 +4,7 @@
 
 #include "cpu/lookahead.h"
 #include "cpu/share.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/formats.h"
 #include "cpu/wiring.h"
 
 namespace cwt::cpu::CWT_ISA {
@@ -100,17 +100,19 @@ CWT_INLINE void prefetch(const void* first) {
 }
 
 // finish(row, the sums over k of left(row, k) × each vector of right(k)).
-template <class T, int kRows, int kVectors, class Left, class Right, class Finish>
+template <class T, class F, int kRows, int kVectors, class Left, class Right, class Finish>
 CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Finish finish) {
   // A small tile deals k out among copies of its sums, to keep enough in flight.
   constexpr int kCopies = std::min<int>(4, ceil_div(kSumsInFlight, kRows * kVectors));
-  Vector<T> sums[kCopies][kRows][kVectors] = {};
+  typename F::Sum sums[kCopies][kRows][kVectors] = {};
   const auto add = [&](int copy, int64_t k) CWT_INLINE_LAMBDA {
     Vector<T> columns[kVectors];
     CWT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right(k) + v * kLanes<T>);
     CWT_UNROLL for (int row = 0; row < kRows; ++row) {
       const Vector<T> factor = left(row, k);
-      CWT_UNROLL for (int v = 0; v < kVectors; ++v) sums[copy][row][v] += factor * columns[v];
+      CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[copy][row][v] = F::add_products(sums[copy][row][v], factor, columns[v]);
+      }
     }
   };
   int64_t k = 0;
@@ -132,7 +134,21 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Fin
   }
 }
 
-template <class T, int kFold, int kRows, int kVectors>
+// A narrowed panel's products as floats, with the bias. Its footer's rows are `stride` apart.
+template <class F>
+CWT_INLINE Floats with_footer(typename F::Sum products, const float* row, const float* footer,
+                              int64_t stride) {
+  const Floats bias = load(footer + kBiasRow * stride);
+  if constexpr (F::kScaled) {
+    if (F::kSourceOffset) products -= Words(load(footer + kOffsetRow * stride));
+    const Floats total = __builtin_convertvector(Vector<int32_t>(products), Floats);
+    return total * load(footer + kScaleRow * stride) * row[-1] + bias;
+  } else {
+    return products + bias;
+  }
+}
+
+template <class T, class F, bool kFooter, int kFold, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Links& links,
                                              int64_t first, const T* panel, int64_t folds,
                                              Lines ahead) {
@@ -142,17 +158,25 @@ __attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Li
     rows[row] = sources + links.source[first + row];
     prefetch<kSums>(sums + links.sum[first + row]);
   }
-  sum_tile<T, kRows, kVectors>(
+  sum_tile<T, F, kRows, kVectors>(
       folds, ahead,
       [&](int row, int64_t k)
           CWT_INLINE_LAMBDA { return load_repeated<kFold>(rows[row] + k * kFold); },
       [&](int64_t k) CWT_INLINE_LAMBDA { return panel + k * kVectors * kLanes<T>; },
       // Row by row, so that two links may add to the same sum.
-      [&](int row, const Vector<T>* products) CWT_INLINE_LAMBDA {
+      [&](int row, const typename F::Sum* products) CWT_INLINE_LAMBDA {
         const T* addend = sums + links.addend[first + row];
         T* sum = sums + links.sum[first + row];
         Vector<T> padded[kSums * kFold] = {};
-        CWT_UNROLL for (int v = 0; v < kVectors; ++v) padded[v] = products[v];
+        CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kFooter) {
+            padded[v] =
+                with_footer<F>(products[v], rows[row], panel + (folds * kVectors + v) * kLanes<T>,
+                               kVectors * kLanes<T>);
+          } else {
+            padded[v] = products[v];
+          }
+        }
         CWT_UNROLL for (int v = 0; v < kSums; ++v) {
           store(sum + v * kLanes<T>,
                 sum_each<kFold>(padded + v * kFold) + load(addend + v * kLanes<T>));
@@ -162,8 +186,8 @@ __attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Li
 
 // Follows `links` for some columns of the packed `weights`. Going `backwards` on every other step
 // starts with the panels that are still in cache. Sources must be zero to the end of their last
-// fold.
-template <int kFold = 1, class T>
+// fold. `depth` is in words, and does not count a footer.
+template <class F, int kFold = 1, bool kFooter = false, class T>
 void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Range columns,
               Lookahead& lookahead, bool backwards = false) {
   const Panels<T, kFold> panels(columns);
@@ -171,7 +195,7 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
     return panels[backwards ? panels.count - 1 - index : index];
   };
   const int64_t folds = ceil_div(depth, kFold);
-  depth = folds * kFold;
+  depth = folds * kFold + (kFooter ? kFooterRows : 0);
   const bool cached = depth * columns.size() * int64_t{sizeof(T)} <= kCachedBytes;
   for (int64_t index = 0; index < panels.count; ++index) {
     const auto panel = nth(index), next = nth(index + 1);
@@ -180,22 +204,23 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
       next_weights = Lines::of(weights + next.column * depth, next.width() * depth);
     for_each_tile(
         links.count, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
-          multiply_tile<T, kFold, rows, vectors>(
+          multiply_tile<T, F, kFooter, kFold, rows, vectors>(
               arena, arena + panel.column, links, first, weights + panel.column * depth, folds,
               next_weights.count ? next_weights.take(folds) : lookahead.take(folds));
         });
   }
 }
 
-template <class T, int kRows, int kVectors>
+template <class T, class F, int kRows, int kVectors>
 __attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, const Links& links,
                                           T* d_panel, Lines ahead) {
   prefetch<kRows * kVectors>(d_panel);
-  sum_tile<T, kRows, kVectors>(
+  sum_tile<T, F, kRows, kVectors>(
       links.count, ahead,
-      [&](int row, int64_t k) CWT_INLINE_LAMBDA { return splat((sources + links.source[k])[row]); },
+      [&](int row, int64_t k)
+          CWT_INLINE_LAMBDA { return load_repeated<1>(sources + links.source[k] + row); },
       [&](int64_t k) CWT_INLINE_LAMBDA { return d_sums + links.sum[k]; },
-      [&](int row, const Vector<T>* products) CWT_INLINE_LAMBDA {
+      [&](int row, const typename F::Sum* products) CWT_INLINE_LAMBDA {
         CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
           T* total = d_panel + (row * kVectors + v) * kLanes<T>;
           store(total, load(total) + products[v]);
@@ -204,7 +229,7 @@ __attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, con
 }
 
 // Adds the gradient of `multiply`'s weights to `d_weights`, which is packed like them.
-template <class T>
+template <class F, class T>
 void add_outer_products(const T* arena, const T* d_arena, const Links& links, T* d_weights,
                         int64_t depth, Range columns, Lookahead& lookahead) {
   const Panels<T> panels(columns);
@@ -216,8 +241,8 @@ void add_outer_products(const T* arena, const T* d_arena, const Links& links, T*
       const Links some{links.source + k, links.addend + k, links.sum + k, count};
       for_each_tile(
           depth, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
-            outer_tile<T, rows, vectors>(arena + first, d_arena + panel.column, some,
-                                         d_panel + first * panel.width(), lookahead.take(count));
+            outer_tile<T, F, rows, vectors>(arena + first, d_arena + panel.column, some,
+                                            d_panel + first * panel.width(), lookahead.take(count));
           });
     }
   }

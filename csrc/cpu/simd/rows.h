@@ -6,14 +6,14 @@
 
 #include "core/layer_config.h"
 #include "cpu/share.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/bfloat16.h"
 
 namespace cwt::cpu::CWT_ISA {
 
-template <class T>
 struct TensorRows {
-  T* data = nullptr;  // none reads as zeros
+  void* data = nullptr;  // none reads as zeros
   int64_t stride = 0, unit_stride = 0;
+  bool bfloat16 = false;
 };
 
 template <class T>
@@ -24,57 +24,65 @@ struct ArenaRows {
 
 enum class Mode { kAssign, kAdd };
 
-// Puts read(row, first, count) at each vector of the `size` columns of some rows.
-template <Mode kMode, class T, class Read>
-CWT_INLINE void put(T* to, int64_t stride, Range rows, int64_t size, Read read) {
+// Puts value_at(row, first, count) at each vector of the `size` columns of some rows.
+template <Mode kMode, class S, class Read>
+CWT_INLINE void put(S* to, int64_t stride, Range rows, int64_t size, Read value_at) {
+  using T = decltype(read(to));
   for_each_vector<T>(rows, size, [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
-    T* at = to + row * stride + first;
-    const Vector<T> value = read(row, first, count);
+    S* at = to + row * stride + first;
+    const Vector<T> value = value_at(row, first, count);
     store(at, kMode == Mode::kAdd ? load(at, count) + value : value, count);
   });
 }
 
-template <Mode kMode, class T>
-__attribute__((noinline)) void copy_strided(TensorRows<T> from, ArenaRows<T> to, Range rows,
-                                            Segment segment) {
-  put<kMode>(to.data + segment.offset, to.stride, rows, segment.size,
-             [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
-               if (!from.data) return Vector<T>{};
-               const T* at =
-                   from.data + row * from.stride + (segment.unit + first) * from.unit_stride;
-               return from.unit_stride == 0 ? splat(*at) : gather(at, from.unit_stride, count);
-             });
-}
-
-template <Mode kMode, class T>
-CWT_INLINE void copy_adjacent(const T* from, int64_t from_stride, T* to, int64_t to_stride,
+template <Mode kMode, class From, class To>
+CWT_INLINE void copy_adjacent(const From* from, int64_t from_stride, To* to, int64_t to_stride,
                               Range rows, int64_t size) {
   put<kMode>(to, to_stride, rows, size,
              [&](int64_t row, int64_t first, int64_t count)
                  CWT_INLINE_LAMBDA { return load(from + row * from_stride + first, count); });
 }
 
+template <Mode kMode, class T, class S>
+__attribute__((noinline)) void copy_strided(const S* from, TensorRows layout, ArenaRows<T> to,
+                                            Range rows, Segment segment) {
+  put<kMode>(to.data + segment.offset, to.stride, rows, segment.size,
+             [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
+               Vector<T> value{};
+               if (!from) return value;
+               const S* at =
+                   from + row * layout.stride + (segment.unit + first) * layout.unit_stride;
+               if (layout.unit_stride == 0) return splat(read(at));
+               for (int64_t lane = 0; lane < count; ++lane)
+                 value[lane] = read(at + lane * layout.unit_stride);
+               return value;
+             });
+}
+
 template <Mode kMode = Mode::kAssign, class T>
-CWT_INLINE void copy(TensorRows<T> from, ArenaRows<T> to, Range rows,
-                     std::span<const Segment> segments) {
-  for (const Segment segment : segments) {
-    if (from.unit_stride == 1) {
-      copy_adjacent<kMode>(from.data + segment.unit, from.stride, to.data + segment.offset,
-                           to.stride, rows, segment.size);
-    } else {
-      copy_strided<kMode>(from, to, rows, segment);
+void copy(TensorRows from, ArenaRows<T> to, Range rows, std::span<const Segment> segments) {
+  with_element<T>(from.bfloat16, [&]<class S>(S) CWT_INLINE_LAMBDA {
+    const S* data = static_cast<const S*>(from.data);
+    for (const Segment segment : segments) {
+      if (from.unit_stride == 1) {
+        copy_adjacent<kMode>(data + segment.unit, from.stride, to.data + segment.offset, to.stride,
+                             rows, segment.size);
+      } else {
+        copy_strided<kMode>(data, from, to, rows, segment);
+      }
     }
-  }
+  });
 }
 
 // Tensors that the kernels write are contiguous.
 template <Mode kMode = Mode::kAssign, class T>
-CWT_INLINE void copy(ArenaRows<T> from, TensorRows<T> to, Range rows,
-                     std::span<const Segment> segments) {
-  for (const Segment segment : segments) {
-    copy_adjacent<kMode>(from.data + segment.offset, from.stride, to.data + segment.unit, to.stride,
-                         rows, segment.size);
-  }
+void copy(ArenaRows<T> from, TensorRows to, Range rows, std::span<const Segment> segments) {
+  with_element<T>(to.bfloat16, [&]<class S>(S) CWT_INLINE_LAMBDA {
+    for (const Segment segment : segments) {
+      copy_adjacent<kMode>(from.data + segment.offset, from.stride,
+                           static_cast<S*>(to.data) + segment.unit, to.stride, rows, segment.size);
+    }
+  });
 }
 
 template <class T>

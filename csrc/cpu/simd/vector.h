@@ -2,6 +2,8 @@
 // Everything under simd/ is compiled once for each instruction set, in the namespace CWT_ISA.
 #pragma once
 
+#include <bit>
+#include <concepts>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -49,12 +51,12 @@ CWT_INLINE Vector<T> splat(T value) {
   return value - Vector<T>{};
 }
 
-template <class T>
+template <std::floating_point T>
 CWT_INLINE Vector<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::Unaligned*>(from);
 }
 
-template <class T>
+template <std::floating_point T>
 CWT_INLINE void store(T* to, Vector<T> value) {
   *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = value;
 }
@@ -70,14 +72,8 @@ CWT_INLINE Vector<T> load_repeated(const T* from) {
     return Vector<T>(_mm256_broadcast_sd((const double*)from));
 #endif
   }
-  return splat(*from);
-}
-
-template <class T>
-CWT_INLINE Vector<T> gather(const T* from, int64_t stride, int64_t count) {
-  Vector<T> value{};
-  for (int64_t lane = 0; lane < count; ++lane) value[lane] = from[lane * stride];
-  return value;
+  // By its bits, as they may be a narrow format's.
+  return Vector<T>(Bits<T>{} + std::bit_cast<Element<Bits<T>>>(*from));
 }
 
 // These touch only the first `count` lanes' memory. The other lanes load as zero.
@@ -98,7 +94,9 @@ CWT_INLINE void store_first(double* to, Vector<double> value, int64_t count) { _
 #else
 template <class T>
 CWT_INLINE Vector<T> load_first(const T* from, int64_t count) {
-  return gather(from, 1, count);
+  Vector<T> value{};
+  for (int64_t lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
 }
 template <class T>
 CWT_INLINE void store_first(T* to, Vector<T> value, int64_t count) {
@@ -106,12 +104,12 @@ CWT_INLINE void store_first(T* to, Vector<T> value, int64_t count) {
 }
 #endif
 
-template <class T>
+template <std::floating_point T>
 CWT_INLINE Vector<T> load(const T* from, int64_t count) {
   return count == kLanes<T> ? load(from) : load_first(from, count);
 }
 
-template <class T>
+template <std::floating_point T>
 CWT_INLINE void store(T* to, Vector<T> value, int64_t count) {
   count == kLanes<T> ? store(to, value) : store_first(to, value, count);
 }
@@ -151,16 +149,30 @@ CWT_INLINE V clamp_magnitude(V value, Element<V> limit) {
   return high < value ? high : value;
 }
 
+// Each lane takes lane Pick()(lane) of `a` and `b`, read end to end.
+template <class V, class Pick>
+CWT_INLINE V shuffle(V a, V b, Pick) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) CWT_INLINE_LAMBDA {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick()(kLane)...);
+#else
+    return __builtin_shuffle(a, b, Bits<Element<V>>{Pick()(kLane)...});
+#endif
+  }(std::make_index_sequence<kLanes<Element<V>>>());
+}
+
 // The even (kFirst = 0) or odd (1) lanes of `a`, then those of `b`.
 template <int kFirst, class V>
 CWT_INLINE V alternate_lanes(V a, V b) {
-  return [&]<size_t... kLane>(std::index_sequence<kLane...>) CWT_INLINE_LAMBDA {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
-#else
-    return __builtin_shuffle(a, b, Bits<Element<V>>{(2 * kLane + kFirst)...});
-#endif
-  }(std::make_index_sequence<kLanes<Element<V>>>());
+  return shuffle(a, b, [](size_t lane) { return 2 * lane + kFirst; });
+}
+
+// Combines all the lanes, in pairs.
+template <class V, class Combine, int kStep = kLanes<Element<V>> / 2>
+CWT_INLINE Element<V> reduce(V value, Combine combine) {
+  value = combine(value, shuffle(value, value, [](size_t lane) { return lane ^ kStep; }));
+  if constexpr (kStep > 1) return reduce<V, Combine, kStep / 2>(value, combine);
+  return value[0];
 }
 
 // Afterwards `rows`, read end to end, holds one column after another.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/plan.h"
+#include "cpu/simd/narrow.h"
 #include "cpu/simd/product.h"
 
 namespace cwt::cpu::CWT_ISA {
@@ -12,8 +13,14 @@ struct Strips {
   int64_t parts, part;
 };
 
-// One term of a direction's parameters, or of their gradients.
-template <class T>
+// The depth of the weights that lead back from a band's gates.
+template <class F, int kFold>
+int64_t words_to_source(const BandPlan& band) {
+  return round_up(ceil_div(band.columns, F::kGroup), kFold);
+}
+
+// One term of a direction's parameters, or of their gradients, held as S and used as T.
+template <class T, class S>
 class TermWeights {
   using V = Vector<T>;
   static constexpr int kWidth = kLanes<T>;
@@ -22,25 +29,41 @@ class TermWeights {
   TermWeights(const Parameters& parameters, const BandPlan& band, const Term& term)
       : band_(band),
         term_(term),
-        matrix_((term.source == kInput ? parameters.input : parameters.hidden).as<T>()),
+        matrix_((term.source == kInput ? parameters.input : parameters.hidden).as<S>()),
         stride_((term.source == kInput ? parameters.input : parameters.hidden).shape[1]),
-        bias_((term.source == kInput ? parameters.input_bias : parameters.hidden_bias).as<T>()),
-        other_bias_(band.own_sums > 0 ? nullptr : parameters.hidden_bias.as<T>()) {}
+        bias_((term.source == kInput ? parameters.input_bias : parameters.hidden_bias).as<S>()),
+        other_bias_(band.own_sums > 0 ? nullptr : parameters.hidden_bias.as<S>()) {}
 
   // Packs the transpose, with the bias as one more row, for forward.
   void pack_to_gates(Strips strips, T* packed) const {
-    for_each_strip(strips, [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
-      T* strip = packed + offset;
+    for_each_strip(strips, term_.depth,
+                   [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
+                     transpose_strip(rows, packed + offset, stride);
+                     if (biased()) store(packed + offset + term_.width * stride, bias(rows));
+                   });
+  }
+
+  // The same in a narrow format, by way of `workspace`. The gains may be absent.
+  template <class F>
+  void pack_narrow(Strips strips, const T* gains, T* workspace, T* packed) const {
+    const int64_t bias_row = term_.packed_depth - kFooterRows + kBiasRow;
+    for_each_strip(strips, term_.packed_depth,
+                   [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
+                     transpose_strip(rows, workspace, kWidth);
+                     narrow_columns<F>(workspace, term_.width, gains, packed + offset, stride);
+                     store(packed + offset + bias_row * stride, biased() ? bias(rows) : V{});
+                   });
+  }
+
+  void measure_gains(T* gains) const {
+    std::fill_n(gains, term_.width, 0);
+    for (int64_t column = 0; column < band_.columns; ++column) {
       for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
-        V square[kWidth];
-        CWT_UNROLL for (int i = 0; i < kWidth; ++i) square[i] = load(at(rows[i], unit), count);
-        transpose(square);
-        CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
-          if (i < count) store(strip + (k + i) * stride, square[i]);
-        }
+        const V weights = load(at(band_.weight_rows[column], unit), count);
+        store(gains + k, load(gains + k, count) + weights * weights, count);
       });
-      if (biased()) store(strip + term_.width * stride, bias(rows));
-    });
+    }
+    for (int64_t k = 0; k < term_.width; ++k) gains[k] = std::sqrt(gains[k] / band_.columns);
   }
 
   // The inverse, of the sum of `copies` gradients that lie `spacing` apart.
@@ -50,30 +73,32 @@ class TermWeights {
       for (int64_t copy = 1; copy < copies; ++copy) total += load(packed + copy * spacing + offset);
       return total;
     };
-    for_each_strip(strips, [&](const int64_t* rows, int64_t real, int64_t offset, int64_t stride) {
-      for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
-        V square[kWidth];
-        CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
-          square[i] = i < count ? sum(offset + (k + i) * stride) : V{};
-        }
-        transpose(square);
-        CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
-          if (i < real) store(at(rows[i], unit), square[i], count);
-        }
-      });
-      if (!biased()) return;
-      const V total = sum(offset + term_.width * stride);
-      for (T* bias : {bias_, other_bias_}) {
-        for (int i = 0; bias && i < real; ++i) bias[rows[i]] = total[i];
-      }
-    });
+    for_each_strip(strips, term_.depth,
+                   [&](const int64_t* rows, int64_t real, int64_t offset, int64_t stride) {
+                     for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
+                       V square[kWidth];
+                       CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
+                         square[i] = i < count ? sum(offset + (k + i) * stride) : V{};
+                       }
+                       transpose(square);
+                       CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
+                         if (i < real) store(at(rows[i], unit), square[i], count);
+                       }
+                     });
+                     if (!biased()) return;
+                     const V total = sum(offset + term_.width * stride);
+                     for (S* bias : {bias_, other_bias_}) {
+                       for (int i = 0; bias && i < real; ++i)
+                         store(bias + rows[i], splat(total[i]), 1);
+                     }
+                   });
   }
 
   // Packs some columns of the source for backward. This is one of `parts` of the work.
-  template <int kFold>
+  template <class F, int kFold>
   void pack_to_source(Range columns, int64_t parts, int64_t part, T* packed) const {
     const Panels<T, kFold> panels(columns);
-    const int64_t depth = round_up(band_.columns, kFold);
+    const int64_t depth = words_to_source<F, kFold>(band_);
     const Range folds = share(depth / kFold, parts, part);
     for (int64_t index = 0; index < panels.count; ++index) {
       const auto panel = panels[index];
@@ -84,8 +109,8 @@ class TermWeights {
         if (size <= 0) continue;
         T* const to = packed + panel.column * depth + (begin - panel.column) * kFold;
         for_each_vector<T>(folds, size, [&](int64_t k, int64_t i, int64_t count) CWT_INLINE_LAMBDA {
-          fold<kFold>(k * kFold, segment.unit + begin - segment.offset + i, count,
-                      to + (k * panel.width() + i) * kFold);
+          fold<F, kFold>(k * kFold, depth, segment.unit + begin - segment.offset + i, count,
+                         to + (k * panel.width() + i) * kFold);
         });
       }
     }
@@ -108,20 +133,38 @@ class TermWeights {
  private:
   const BandPlan& band_;
   const Term& term_;
-  T* const matrix_;
+  S* const matrix_;
   const int64_t stride_;
-  T* const bias_;
-  T* const other_bias_;  // h's, where the input's term carries both
+  S* const bias_;
+  S* const other_bias_;  // h's, where the input's term carries both
 
-  CWT_INLINE T* at(int64_t row, int64_t unit) const { return matrix_ + unit + row * stride_; }
+  CWT_INLINE S* at(int64_t row, int64_t unit) const { return matrix_ + unit + row * stride_; }
   bool biased() const { return term_.depth > term_.width; }
 
+  void transpose_strip(const int64_t* rows, T* strip, int64_t stride) const {
+    for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
+      V square[kWidth];
+      CWT_UNROLL for (int i = 0; i < kWidth; ++i) square[i] = load(at(rows[i], unit), count);
+      transpose(square);
+      CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
+        if (i < count) store(strip + (k + i) * stride, square[i]);
+      }
+    });
+  }
+
   // The rows of padding repeat the last one, and meet zeros.
-  template <int kFold>
-  CWT_INLINE void fold(int64_t gate, int64_t unit, int64_t count, T* to) const {
+  template <class F, int kFold>
+  CWT_INLINE void fold(int64_t word, int64_t words, int64_t unit, int64_t count, T* to) const {
     V rows[kFold];
     CWT_UNROLL for (int i = 0; i < kFold; ++i) {
-      rows[i] = load(at(band_.weight_rows[gate + i], unit), count);
+      const auto row = [&](int64_t gate) CWT_INLINE_LAMBDA {
+        return load(at(band_.weight_rows[gate], unit), count);
+      };
+      if constexpr (F::kGroup == 1) {
+        rows[i] = row(word + i);
+      } else {
+        rows[i] = F::template word<false>({row(word + i), row(word + i + words)});
+      }
     }
     transpose(rows);
     CWT_UNROLL for (int i = 0; i < kFold; ++i) {
@@ -149,18 +192,18 @@ class TermWeights {
   CWT_INLINE V bias(const int64_t* rows) const {
     int64_t gaps = 0;
     for (int i = 0; i < kWidth; ++i) gaps |= rows[i] - rows[0] - i;
-    const auto read = [&](const T* from) CWT_INLINE_LAMBDA {
+    const auto vector = [&](const S* from) CWT_INLINE_LAMBDA {
       if (gaps == 0) return load(from + rows[0]);
       V values;
-      CWT_UNROLL for (int i = 0; i < kWidth; ++i) values[i] = from[rows[i]];
+      CWT_UNROLL for (int i = 0; i < kWidth; ++i) values[i] = read(from + rows[i]);
       return values;
     };
-    return other_bias_ ? read(bias_) + read(other_bias_) : read(bias_);
+    return other_bias_ ? vector(bias_) + vector(other_bias_) : vector(bias_);
   }
 
   // visit(weight rows, how many are not padding, offset, stride) for each vector of packed columns.
   template <class Visit>
-  void for_each_strip(Strips strips, Visit visit) const {
+  void for_each_strip(Strips strips, int64_t depth, Visit visit) const {
     const Range columns = strips.columns;
     const Panels<T> panels(columns);
     const Range part = share(panels.count, strips.parts, strips.part);
@@ -169,7 +212,7 @@ class TermWeights {
       for (int64_t lane = 0; lane < panel.width(); lane += kWidth) {
         const int64_t column = panel.column + lane;
         visit(band_.weight_rows.data() + column, std::min<int64_t>(kWidth, columns.end - column),
-              panel.column * term_.depth + lane, panel.width());
+              panel.column * depth + lane, panel.width());
       }
     }
   }
@@ -184,5 +227,25 @@ class TermWeights {
     }
   }
 };
+
+// Calls use(TermWeights) for the type that `parameters` have.
+template <class T, class Use>
+void with_weights(const Parameters& parameters, const BandPlan& band, const Term& term, Use use) {
+  with_element<T>(parameters.input.dtype == Dtype::kBfloat16,
+                  [&]<class S>(S) { use(TermWeights<T, S>(parameters, band, term)); });
+}
+
+// Packs one of `parts` of a slice of a term for forward, among all of a direction's `weights`.
+template <class T>
+void pack_to_gates(const Plan& plan, const BandPlan& band, const Term& term, Strips strips,
+                   T* workspace, T* weights) {
+  with_weights<T>(plan.problem.parameters[plan.direction], band, term, [&](const auto& own) {
+    if (!term.narrow) return own.pack_to_gates(strips, weights + term.to_gates);
+    with_narrow_format<T>(plan.packing.group, [&]<class F>(F) {
+      own.template pack_narrow<F>(strips, plan.gains(term, weights), workspace,
+                                  weights + term.to_gates);
+    });
+  });
+}
 
 }  // namespace cwt::cpu::CWT_ISA

@@ -6,6 +6,7 @@
 #include "cpu/lookahead.h"
 #include "cpu/plan.h"
 #include "cpu/simd/cells.h"
+#include "cpu/simd/narrow.h"
 #include "cpu/simd/rows.h"
 #include "cpu/threads.h"
 #include "cpu/wiring.h"
@@ -18,10 +19,17 @@ inline bool remembers(const Firing& firing) { return firing.own.size() > 0; }
 template <class T>
 class alignas(kCacheLine) Worker {
  protected:
+  // Narrowing the weights on every call needs rows enough to repay it.
+  static Packing packing(const Problem& problem) {
+    const bool narrow = problem.input.dtype == Dtype::kBfloat16 && problem.total_rows >= 16;
+    return {kLanes<T>, narrow ? ForBfloat16::kGroup : 1};
+  }
+
   const Plan& plan_;
   const Problem& problem_;
   const int64_t thread_, team_, member_;
   Wiring wiring_;
+  Narrower narrower_;
   Lookahead lookahead_;
   Chunk chunk_ = {};
   Range own_rows_;  // those of the chunk that this member copies in and out
@@ -34,6 +42,7 @@ class alignas(kCacheLine) Worker {
         team_(thread / plan.partition.members),
         member_(thread % plan.partition.members),
         wiring_(plan),
+        narrower_(plan, member_),
         lookahead_(looks_ahead() ? kLookaheadSpans : 0),
         arrivals_(arrivals) {}
 
@@ -69,23 +78,22 @@ class alignas(kCacheLine) Worker {
     return {band.slices.data(), member_ == 0 ? band.slices.size() : 0};
   }
 
-  TensorRows<T> sequence_rows(const View& view, int64_t step, int64_t first_unit = 0) const {
+  TensorRows sequence_rows(const View& view, int64_t step, int64_t first_unit = 0) const {
     if (!view) return {};
     const int64_t position = plan_.schedule.position(chunk_.first_step + step);
     const int64_t unit_stride = view.strides[view.rank - 1];
-    return {
-        view.as<T>() + problem_.offset(view, position, chunk_.first_row) + first_unit * unit_stride,
-        view.strides[view.rank - 2], unit_stride};
+    return {view.at(problem_.offset(view, position, chunk_.first_row) + first_unit * unit_stride),
+            view.strides[view.rank - 2], unit_stride, view.dtype == Dtype::kBfloat16};
   }
 
-  TensorRows<T> output_rows(const View& view, int64_t step) const {
+  TensorRows output_rows(const View& view, int64_t step) const {
     return sequence_rows(view, step, plan_.direction * problem_.config.hidden_size);
   }
 
-  TensorRows<T> state_rows(const View& view) const {
+  TensorRows state_rows(const View& view) const {
     if (!view) return {};
-    return {view.as<T>() + plan_.direction * view.strides[0] + chunk_.first_row * view.strides[1],
-            view.strides[1], view.strides[2]};
+    return {view.at(plan_.direction * view.strides[0] + chunk_.first_row * view.strides[1]),
+            view.strides[1], view.strides[2], view.dtype == Dtype::kBfloat16};
   }
 
   ArenaRows<T> input_rows(T* arena, int64_t step) const {
@@ -144,7 +152,7 @@ class alignas(kCacheLine) Worker {
     if (!looks_ahead() || !view || view.strides[view.rank - 2] != width) return;
     for (int64_t step = chunk.first_step; step < chunk.first_step + chunk.steps; ++step) {
       const int64_t offset = problem_.offset(view, plan_.schedule.position(step), chunk.first_row);
-      lookahead_.add(Lines::of(view.as<T>() + offset, chunk.rows * width));
+      lookahead_.add(Lines::of(view.at(offset), chunk.rows * width * view.element_bytes()));
     }
   }
 

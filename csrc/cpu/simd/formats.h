@@ -1,0 +1,157 @@
+// The number formats that products are computed in. A narrow one holds `kGroup` values in each
+// 32-bit word, so weights and rows are laid out as if they were floats, with less depth. All that
+// differs between processors is `add_products`: lane by lane, sum + the dot product of two words.
+#pragma once
+
+#include "cpu/precision.h"
+#include "cpu/simd/bfloat16.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#include <arm_neon.h>
+#endif
+
+namespace cwt::cpu::CWT_ISA {
+
+using Floats = Vector<float>;
+
+template <class T>
+struct Exact {
+  using Sum = Vector<T>;
+  static constexpr int kGroup = 1;
+
+  static CWT_INLINE Sum add_products(Sum sum, Sum source, Sum weights) {
+    return sum + source * weights;
+  }
+};
+
+struct Bfloat16Pairs {
+  using Sum = Floats;
+  static constexpr int kGroup = 2;
+  static constexpr bool kScaled = false;
+
+  template <bool kIsSource>
+  static CWT_INLINE Floats word(const Floats (&values)[kGroup]) {
+    return Floats(round_to_bfloat16(values[0]) >> 16 | (round_to_bfloat16(values[1]) & 0xffff0000));
+  }
+
+#if defined(__AVX512BF16__)
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+    return _mm512_dpbf16_ps(sum, __m512bh(source), __m512bh(weights));
+  }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+    return vbfdotq_f32(sum, vreinterpretq_bf16_f32(source), vreinterpretq_bf16_f32(weights));
+  }
+#endif
+};
+
+// Each row of a source and each column of the weights has a scale of its own. Sums wrap round, so
+// only the total has to fit.
+template <int kBits, int kOffset>
+struct Integers {
+  using Sum = Words;
+  static constexpr int kGroup = 32 / kBits;
+  static constexpr bool kScaled = true;
+  static constexpr float kLargest = (1 << (kBits - 1)) - 1;
+  static constexpr int kSourceOffset = kOffset;  // for instructions that want it unsigned
+
+  // Adding this rounds to an integer, and leaves it in the low bits.
+  static constexpr float kRounder = 3 << 22;
+
+  template <bool kIsSource>
+  static CWT_INLINE Floats word(const Floats (&values)[kGroup]) {
+    Words word{};
+    CWT_UNROLL for (int i = 0; i < kGroup; ++i) {
+      const Words rounded = Words(values[i] + (kRounder + (kIsSource ? kOffset : 0)));
+      word |= (rounded & ((1 << kBits) - 1)) << (i * kBits);
+    }
+    return Floats(word);
+  }
+};
+
+#if defined(__x86_64__)
+CWT_INLINE Words dot_pairs(Words a, Words b) {
+#if defined(__AVX512F__)
+  return Words(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return Words(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#endif
+}
+
+// Stands in for bfloat16, with twice float32's rate and more digits. Scaling by the Euclidean norms
+// bounds every dot product.
+struct Int16Pairs : Integers<16, 0> {
+  static constexpr bool kByNorm = true;
+
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+    return sum + dot_pairs(Words(source), Words(weights));
+  }
+};
+#endif
+
+#if defined(__AVX2__)
+struct Int8Quads : Integers<8, 128> {
+  static constexpr bool kByNorm = false;
+
+#if defined(__AVX512VNNI__)
+  static constexpr bool kPairsSaturate = false;
+
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(source), __m512i(weights)));
+  }
+#else
+  // Pairs are summed in 16 bits, so the weights' scale must also keep each pair's sum in range.
+  static constexpr bool kPairsSaturate = true;
+
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+#if defined(__AVX512F__)
+    const Words pairs = Words(_mm512_maddubs_epi16(__m512i(source), __m512i(weights)));
+#else
+    const Words pairs = Words(_mm256_maddubs_epi16(__m256i(source), __m256i(weights)));
+#endif
+    return sum + dot_pairs(pairs, Words{} + 0x10001);
+  }
+#endif
+};
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+struct Int8Quads : Integers<8, 0> {
+  static constexpr bool kByNorm = false, kPairsSaturate = false;
+
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+    return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(source), int8x16_t(weights)));
+  }
+};
+#endif
+
+// What serves bfloat16 tensors, and frozen weights of 16 and of 8 bits.
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+using ForBfloat16 = Bfloat16Pairs;
+using ForFrozen16 = Bfloat16Pairs;
+using ForFrozen8 = Int8Quads;
+#elif defined(__AVX2__)
+using ForBfloat16 = Exact<float>;
+using ForFrozen16 = Int16Pairs;
+using ForFrozen8 = Int8Quads;
+#elif defined(__x86_64__)
+using ForBfloat16 = Exact<float>;
+using ForFrozen16 = Int16Pairs;
+using ForFrozen8 = Int16Pairs;
+#else
+using ForBfloat16 = Exact<float>;
+using ForFrozen16 = Exact<float>;
+using ForFrozen8 = Exact<float>;
+#endif
+
+// Calls use(format) with the narrow format of a Packing's `group`, where T has one.
+template <class T, class Use>
+CWT_INLINE void with_narrow_format(int64_t group, Use use) {
+  if constexpr (std::is_same_v<T, float> && ForFrozen16::kGroup > 1) {
+    group == ForFrozen16::kGroup ? use(ForFrozen16{}) : use(ForFrozen8{});
+  }
+}
+
+}  // namespace cwt::cpu::CWT_ISA

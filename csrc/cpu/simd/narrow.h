@@ -1,0 +1,193 @@
+// Rounding the operands of a product to a narrow format. Word i of `words` holds the values
+// i, i + words, i + 2 × words and so on, so that narrowing never moves a value between lanes.
+//
+// Frozen weights come with a gain for each column of the source: the root mean square of its
+// weights. They are divided by it and the source is multiplied, so a row is rounded according to
+// what each value adds to the gates, whatever its units (as in SmoothQuant, Xiao et al. 2023).
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "cpu/simd/formats.h"
+#include "cpu/wiring.h"
+
+namespace cwt::cpu::CWT_ISA {
+
+// Rounding errors grow with the gate sums, but the range in which a gate is sensitive does not.
+// So a row whose sums would have a larger root mean square than this is not narrowed.
+constexpr float kLargestNarrowedSums = 5;
+// Keeps the scale of a row or column of zeros finite.
+constexpr float kSmallestRange = 1e-15f;
+
+CWT_INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
+
+// On the bits, which is one instruction and orders magnitudes rightly.
+CWT_INLINE Floats larger(Floats a, Floats b) {
+  using Ints = Vector<int32_t>;
+  return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+}
+
+// Narrows a vector of columns, held as `depth` rows in `strip`, to rows that lie `stride` apart.
+template <class F>
+void narrow_columns(const float* strip, int64_t depth, const float* gains, float* to,
+                    int64_t stride) {
+  const int64_t words = ceil_div(depth, F::kGroup);
+  const auto for_each_word = [&](Floats factor, auto visit) CWT_INLINE_LAMBDA {
+    for (int64_t word = 0; word < words; ++word) {
+      Floats values[F::kGroup] = {};
+      CWT_UNROLL for (int i = 0; i < F::kGroup; ++i) {
+        const int64_t k = word + i * words;
+        if (k >= depth || (gains && gains[k] == 0)) continue;
+        values[i] = load(strip + k * kLanes<float>);
+        if (gains) values[i] = values[i] / gains[k] * factor;
+      }
+      visit(word, values);
+    }
+  };
+
+  Floats factor = splat(1.f);
+  if constexpr (F::kScaled) {
+    Floats range{};
+    for_each_word(factor, [&](int64_t, const Floats(&values)[F::kGroup]) {
+      for (int i = 0; i < F::kGroup; ++i) {
+        if constexpr (F::kByNorm) {
+          range += values[i] * values[i];
+        } else {
+          range = larger(range, magnitude(values[i]));
+          if (F::kPairsSaturate) range = larger(range, magnitude(values[i] + values[i ^ 1]));
+        }
+      }
+    });
+    for (int lane = 0; F::kByNorm && lane < kLanes<float>; ++lane) {
+      range[lane] = std::sqrt(range[lane]);
+    }
+    factor = F::kLargest / (range + kSmallestRange);
+    store(to + (words + kScaleRow) * stride, 1 / factor);
+  }
+
+  typename F::Sum offset{};
+  for_each_word(factor, [&](int64_t index, const Floats(&values)[F::kGroup]) CWT_INLINE_LAMBDA {
+    const Floats word = F::template word<false>(values);
+    store(to + index * stride, word);
+    if constexpr (F::kScaled) offset = F::add_products(offset, F::template word<true>({}), word);
+  });
+  store(to + (words + kOffsetRow) * stride, Floats(offset));
+}
+
+// Narrows `width` values to `words`, with the scale in the element before them. Says whether it
+// did; a row that is not finite is never narrowed if there are gains.
+template <class F>
+CWT_INLINE bool narrow_row(const float* row, int64_t width, const float* gains, int64_t words,
+                           float* to) {
+  const auto value = [&](int64_t k, int64_t count) CWT_INLINE_LAMBDA {
+    return F::kScaled || gains ? load(row + k, count) * load(gains + k, count)
+                               : load(row + k, count);
+  };
+  float factor = 1;
+  if (F::kScaled || gains) {
+    Floats squares{}, largest{};
+    for_each_vector<float>(width, [&](int64_t k, int64_t count) CWT_INLINE_LAMBDA {
+      const Floats x = value(k, count);
+      squares += x * x;
+      largest = larger(largest, magnitude(x));
+    });
+    const float total = reduce(squares, std::plus());
+    if (!(total <= kLargestNarrowedSums * kLargestNarrowedSums)) return false;
+    if constexpr (F::kScaled) {
+      const float range =
+          (F::kByNorm ? std::sqrt(total) : reduce(largest, larger)) + kSmallestRange;
+      factor = F::kLargest / range;
+      to[-1] = range * (1 / F::kLargest);
+    }
+  }
+  const auto put = [&](int64_t word, auto count_at) CWT_INLINE_LAMBDA {
+    Floats values[F::kGroup];
+    CWT_UNROLL for (int i = 0; i < F::kGroup; ++i) {
+      values[i] = value(word + i * words, count_at(word + i * words)) * factor;
+    }
+    store(to + word, F::template word<true>(values));
+  };
+  int64_t word = 0;
+  for (; word + (F::kGroup - 1) * words + kLanes<float> <= width; word += kLanes<float>) {
+    put(word, [](int64_t) { return kLanes<float>; });
+  }
+  for (; word < words; word += kLanes<float>) {
+    put(word, [&](int64_t k) { return std::clamp<int64_t>(width - k, 0, kLanes<float>); });
+  }
+  return true;
+}
+
+// Turns a product's links into links to narrowed copies of their rows, in a member's workspace.
+class Narrower {
+ public:
+  struct Split {
+    Links narrowed, exact;
+  };
+
+  Narrower(const Plan& plan, int64_t member)
+      : workspace_(plan.workspace + member * plan.workspace_size),
+        capacity_(plan.workspace_size > 0 ? plan.most_links() : 0),
+        lists_(3 * capacity_) {}
+
+  int64_t workspace() const { return workspace_; }
+
+  // The lists fill from the front with narrowed links, and from the back with the others.
+  template <class F>
+  Split narrow_sources(float* arena, const Links& links, int64_t width, const float* gains,
+                       int64_t words) {
+    const int64_t stride = narrowed_stride(words);
+    int64_t front = 0, back = capacity_;
+    for (int64_t link = 0; link < links.count; ++link) {
+      const int64_t to = workspace_ + front * stride + kLine;
+      if (narrow_row<F>(arena + links.source[link], width, gains, words, arena + to)) {
+        set(front++, to, links.addend[link], links.sum[link]);
+      } else {
+        set(--back, links.source[link], links.addend[link], links.sum[link]);
+      }
+    }
+    return {listed({0, front}), listed({back, capacity_})};
+  }
+
+  // A weight's gradient sums over links, so here a word holds a value from each of two. Both
+  // operands of the result are in `d_arena`.
+  template <class F>
+  Links pair_links(const float* arena, float* d_arena, const Links& links, int64_t depth,
+                   Range columns) {
+    static_assert(F::kGroup == 2);
+    const int64_t pairs = ceil_div(links.count, 2), sums = round_up(depth, kLine);
+    const int64_t stride = narrowed_stride(sums + columns.size());
+    for (int64_t first = 0; first < pairs; ++first) {
+      const int64_t second = first + pairs, to = workspace_ + first * stride;
+      const auto pair = [&](const float* from, const int64_t* rows, int64_t size, float* words) {
+        for (int64_t k = 0; k < size; k += kLanes<float>) {
+          const Floats other = second < links.count ? load(from + rows[second] + k) : Floats{};
+          store(words + k, F::template word<true>({load(from + rows[first] + k), other}));
+        }
+      };
+      pair(arena, links.source, depth, d_arena + to);
+      pair(d_arena + columns.begin, links.sum, columns.size(), d_arena + to + sums);
+      set(first, to, kZeroRow, to + sums - columns.begin);
+    }
+    return listed({0, pairs});
+  }
+
+ private:
+  static constexpr int64_t kLine = kCacheLine / sizeof(float);
+
+  const int64_t workspace_, capacity_;
+  std::vector<int64_t> lists_;
+
+  void set(int64_t index, int64_t source, int64_t addend, int64_t sum) {
+    lists_[index] = source;
+    lists_[capacity_ + index] = addend;
+    lists_[2 * capacity_ + index] = sum;
+  }
+
+  Links listed(Range range) const {
+    const int64_t* first = lists_.data() + range.begin;
+    return {first, first + capacity_, first + 2 * capacity_, range.size()};
+  }
+};
+
+}  // namespace cwt::cpu::CWT_ISA

@@ -1,0 +1,66 @@
+"""bfloat16 through the layers: under autocast, and as a layer's own dtype."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from cwt_ext import CWTLSTM, _cpu, accelerate
+from cwt_ext._torch_compat import has_amx
+
+
+@pytest.fixture
+def kernel_dtypes(monkeypatch):
+    """The dtypes of the input and the weights in each call of the kernels."""
+    seen, forward = [], _cpu.forward
+
+    def record(config, input, batch_sizes, h0, c0, weights, *rest):
+        seen.append((input.dtype, weights[0].dtype))
+        forward(config, input, batch_sizes, h0, c0, weights, *rest)
+
+    monkeypatch.setattr(_cpu, "forward", record)
+    return seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_reach_the_kernels_unconverted(kernel_dtypes, dtype):
+    layer, input = CWTLSTM(3, 8, dtype=dtype), torch.randn(4, 2, 3, dtype=dtype).requires_grad_()
+    with torch.autocast("cpu", enabled=dtype == torch.float32):
+        output = layer(input)[0]
+    output.sum().backward()
+    assert kernel_dtypes == [(torch.bfloat16, dtype)]
+    assert output.dtype == torch.bfloat16
+    assert input.grad.dtype == layer.weight_hh_l0.grad.dtype == dtype
+
+
+def test_second_derivatives_under_autocast():
+    torch.manual_seed(0)
+    layer, input = CWTLSTM(3, 8), torch.randn(4, 2, 3).requires_grad_()
+
+    def penalty_gradient(autocast):
+        with torch.autocast("cpu", enabled=autocast):
+            output = layer(input)[0]
+        (slope,) = torch.autograd.grad(output.sum(), input, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), layer.weight_ih_l0)[0]
+
+    torch.testing.assert_close(penalty_gradient(True), penalty_gradient(False), atol=0.02, rtol=0)
+
+
+@pytest.mark.skipif(has_amx(), reason="torch's LSTM is left to use AMX")
+@pytest.mark.parametrize("state_dtype", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("input_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_accelerated_layers_have_torchs_dtypes(kernel_dtypes, kind, input_dtype, state_dtype):
+    torch.manual_seed(0)
+    theirs = kind(3, 8, 2)
+    # On unpacked rows torch's LSTM fails under autocast unless the processor has bfloat16.
+    input = pack_padded_sequence(torch.randn(4, 2, 3, dtype=input_dtype), [4, 2])
+    state = state_dtype and torch.randn(2, 2, 8, dtype=state_dtype)
+    state = (state, state) if state_dtype and kind is nn.LSTM else state
+    with torch.autocast("cpu"):
+        expected, actual = theirs(input, state), accelerate(copy.deepcopy(theirs))(input, state)
+    assert len(kernel_dtypes) == 2
+    torch.testing.assert_close(actual[0].data, expected[0].data, atol=0.03, rtol=0)
+    torch.testing.assert_close(actual[1], expected[1], atol=0.03, rtol=0)
