@@ -1,18 +1,17 @@
 """Our layer and its rivals, set up for one workload and checked against one another."""
 
-import io
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import onnxruntime
+import runtimes
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from workloads import DENSE, Clockwork, Workload
 
-from cwt_ext import CWTLSTM, ClockworkRNN
+from cwt_ext import CWTLSTM, GRU, ClockworkRNN, freeze
 
 Step = Callable[[], list[Tensor]]
 
@@ -20,16 +19,31 @@ Step = Callable[[], list[Tensor]]
 class Contender(NamedTuple):
     name: str
     clockwork: Clockwork = DENSE
+    dtype: torch.dtype | None = None  # in place of the workload's
 
     def __str__(self) -> str:
-        return f"{self.name} {self.clockwork}"
+        return f"{self.name} {str(self.dtype or self.clockwork).removeprefix('torch.')}"
 
 
 TORCH, ONNXRUNTIME = Contender("torch"), Contender("onnxruntime")
+TORCH_FLOAT32 = Contender("torch", dtype=torch.float32)
+PRECISIONS = (torch.float32, torch.bfloat16, torch.int8)
+_TORCH_LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}
+_TOLERANCES = {torch.bfloat16: 0.05, torch.int8: 0.15}
 _BACKENDS = {"native": "native", "cascade": "stock", "reference": "reference"}
 
 
 def contenders(workload: Workload) -> list[Contender]:
+    if workload.frozen:
+        return _serving_contenders()
+    if workload.autocast:
+        ours = [Contender("native", clockwork) for clockwork in workload.clockworks]
+        return [
+            TORCH_FLOAT32,
+            *[TORCH] * _has_bfloat16(),
+            *ours,
+            Contender("native", dtype=torch.float32),
+        ]
     found = [TORCH]
     if not (workload.training or workload.packed) and workload.dtype == torch.float32:
         found.append(ONNXRUNTIME)
@@ -40,19 +54,40 @@ def contenders(workload: Workload) -> list[Contender]:
     return found
 
 
+def _serving_contenders() -> list[Contender]:
+    """Rivals enter in bfloat16 only where they have a kernel for it."""
+    float32, bfloat16, int8 = PRECISIONS
+    dtypes = {
+        "torch": [float32, int8, *[bfloat16] * _has_bfloat16()],
+        "onnxruntime": [float32, int8],
+        "openvino": runtimes.openvino_dtypes(),
+        "frozen": PRECISIONS,
+    }
+    return [Contender(name, dtype=dtype) for name in dtypes for dtype in dtypes[name]]
+
+
+def _has_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+#: Each contender's relative error in its output, against the first with the same periods.
+ERRORS: dict[tuple[Workload, Contender], float] = {}
+
+
 @lru_cache(maxsize=1)
 def checked_steps(workload: Workload) -> dict[Contender, Step]:
     """One call of each contender. Those with the same periods must give the same results."""
     steps = {contender: _step(workload, contender) for contender in contenders(workload)}
-    tolerance = 0.05 if workload.dtype == torch.bfloat16 else 1e-4
+    usual = torch.bfloat16 if workload.autocast else workload.dtype
     expected: dict[Clockwork, list[Tensor]] = {}
     for contender, step in steps.items():
         torch.manual_seed(0)  # for dropout
         results = [torch.as_tensor(result) for result in step()]
-        for ours, theirs in zip(
-            results, expected.setdefault(contender.clockwork, results), strict=True
-        ):
-            assert (ours - theirs).norm() <= tolerance * theirs.norm(), f"{contender} disagrees"
+        pairs = zip(results, expected.setdefault(contender.clockwork, results), strict=True)
+        errors = [(ours - theirs).norm() / theirs.norm().clamp(1e-30) for ours, theirs in pairs]
+        tolerance = _TOLERANCES.get(contender.dtype or usual, 1e-4)
+        assert all(error <= tolerance for error in errors), f"{contender} disagrees"
+        ERRORS[workload, contender] = float(errors[0])
     return steps
 
 
@@ -67,7 +102,9 @@ def build_layer(workload: Workload, contender: Contender) -> nn.Module:
         "dtype": workload.dtype,
     }
     if contender.name not in _BACKENDS:
-        return (nn.LSTM if workload.cell == "lstm" else nn.RNN)(*sizes, **options)
+        return _TORCH_LAYERS[workload.cell](*sizes, **options)
+    if workload.cell == "gru":
+        return GRU(*sizes, **options)
     options |= {"periods": contender.clockwork.periods, "backend": _BACKENDS[contender.name]}
     if workload.cell == "lstm":
         return CWTLSTM(*sizes, **options, dormant=contender.clockwork.dormant)
@@ -82,13 +119,20 @@ def _step(workload: Workload, contender: Contender) -> Step:
     if workload.packed:
         lengths = torch.randint(1, workload.steps + 1, (workload.batch,))
         input = pack_padded_sequence(input, lengths, enforce_sorted=False)
-    if contender == ONNXRUNTIME:
-        return _onnxruntime_step(workload, layer, input)
+    if contender.name in runtimes.STEPS:
+        return runtimes.STEPS[contender.name](workload, layer, input, contender.dtype)
+    if contender.name == "frozen":
+        layer = freeze(layer, contender.dtype)
+    elif contender.dtype == torch.int8:
+        with warnings.catch_warnings(action="ignore"):
+            layer = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer))[0]
+    elif contender.dtype == torch.bfloat16:
+        layer, input = layer.bfloat16(), input.bfloat16()
     if workload.compiled and contender.name == "native":  # Dynamo refuses nn.LSTM
         torch.compiler.reset()
         layer.compile(fullgraph=True)
     if workload.training:
-        return _training_step(workload, layer, input)
+        return _training_step(workload, layer, input, workload.autocast and not contender.dtype)
     return _inference_step(workload, layer, input)
 
 
@@ -109,7 +153,7 @@ def _inference_step(workload: Workload, layer: nn.Module, input: Any) -> Step:
     return step
 
 
-def _training_step(workload: Workload, layer: nn.Module, input: Any) -> Step:
+def _training_step(workload: Workload, layer: nn.Module, input: Any, autocast: bool) -> Step:
     leaves = [*layer.parameters()]
     if workload.input_gradient:
         leaves.append(_data(input).requires_grad_())
@@ -117,33 +161,12 @@ def _training_step(workload: Workload, layer: nn.Module, input: Any) -> Step:
     upstream = torch.randn(*_data(input).shape[:-1], width, dtype=workload.dtype)
     if workload.last_step_loss:
         upstream[:-1] = 0
+    forward: Callable[[Any], Any] = layer
+    if autocast:
+        forward, upstream = torch.autocast("cpu")(layer), upstream.bfloat16()
 
     def step() -> list[Tensor]:
-        output = _data(layer(input)[0])
+        output = _data(forward(input)[0])
         return [output, *torch.autograd.grad(output, leaves, upstream)]
-
-    return step
-
-
-def _onnxruntime_step(workload: Workload, layer: nn.Module, input: Tensor) -> Step:
-    names, example = ["input"], (input,)
-    if workload.streaming:
-        names, example = (
-            ["input", "h0", "c0"],
-            (input, tuple(torch.zeros(2, 1, 1, workload.hidden))),
-        )
-    model = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(layer, example, model, input_names=names, dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model.getvalue(), options)
-    feed = dict(zip(names, (t.numpy() for t in (input, *sum(example[1:], ()))), strict=True))
-
-    def step() -> list[Tensor]:
-        output, *state = session.run(None, feed)
-        if workload.streaming:
-            feed["h0"], feed["c0"] = state
-        return [output]
 
     return step

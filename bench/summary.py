@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
-from contenders import ONNXRUNTIME, TORCH, Contender
+from contenders import ERRORS, ONNXRUNTIME, PRECISIONS, TORCH, TORCH_FLOAT32, Contender
 from workloads import CLOCKWORKS, DENSE, Clockwork, Workload, share_of_work
 
 from cwt_ext.backends.native.cpu import instruction_set
@@ -33,7 +33,7 @@ def speed_up(workload: Workload, clockwork: Clockwork, rival: Contender) -> floa
 
 def fma_peak() -> float:
     """In GFLOP/s, on torch's number of threads and the kernels' width of vector."""
-    width = {"avx512": 64, "avx2": 32, "baseline": 16}[instruction_set()]
+    width = {"avx512_bf16": 64, "avx512": 64, "avx2": 32}.get(instruction_set(), 16)
     flags = "-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("fma_peak.cpp"), f"{folder}/fma_peak"
@@ -56,6 +56,9 @@ def _table(workloads: list[Workload], peak: float) -> Iterator[str]:
     for clockwork in CLOCKWORKS[1:]:
         columns[f"{clockwork} vs cascade"] = clockwork, Contender("cascade", clockwork)
     columns["(1, 2, 1) vs reference"] = CLOCKWORKS[1], Contender("reference", CLOCKWORKS[1])
+    for clockwork in CLOCKWORKS:
+        columns[f"{clockwork} vs float32 torch"] = clockwork, TORCH_FLOAT32
+    columns["(1,) vs our float32"] = DENSE, Contender("native", dtype=torch.float32)
     ratios = {name: [speed_up(each, *pair) for each in workloads] for name, pair in columns.items()}
     ratios = {name: column for name, column in ratios.items() if any(column)}
     plain = workloads[0].table != "corners"
@@ -74,6 +77,29 @@ def _table(workloads: list[Workload], peak: float) -> Iterator[str]:
         yield _line(name, "", *cells, "")
 
 
+def _frozen_table(workloads: list[Workload]) -> Iterator[str]:
+    """Each precision against the fastest rival that is at least as precise."""
+    names = [str(dtype).removeprefix("torch.") for dtype in PRECISIONS]
+    titles = [f"{name}{what}" for name in names for what in (", µs", " gain", " error")]
+    yield _line("(steps, batch, inputs, units)", *titles)
+    yield _line("---", *["---:"] * len(titles))
+    gains: list[list[float]] = [[] for _ in PRECISIONS]
+    for workload in workloads:
+        times = {each: median(samples) for each, samples in SAMPLES[workload].items()}
+        cells = []
+        for index, dtype in enumerate(PRECISIONS):
+            ours, allowed = Contender("frozen", dtype=dtype), PRECISIONS[: index + 1]
+            rivals = [each for each in times if each.name != "frozen" and each.dtype in allowed]
+            fastest = min(rivals, key=times.__getitem__)
+            gains[index].append(times[fastest] / times[ours])
+            errors = [ERRORS[workload, each] for each in rivals if each.dtype == dtype]
+            error = f"{ERRORS[workload, ours]:.2%}" + (f" ({min(errors):.2%})" if errors else "")
+            cells += [f"{times[ours] * 1e6:,.0f}", f"{_ratio(gains[index][-1])} ({fastest})", error]
+        yield _line(workload, *cells)
+    for name, combine in (("**geometric mean**", geometric_mean), ("least", min)):
+        yield _line(name, *[cell for column in gains for cell in ("", _ratio(combine(column)), "")])
+
+
 def tables() -> Iterator[str]:
     peak = fma_peak()
     yield (
@@ -84,7 +110,8 @@ def tables() -> Iterator[str]:
     for workload in SAMPLES:
         groups[f"{workload.table}, {workload.mode}"].append(workload)
     for title, workloads in groups.items():
-        yield from ("", f"### {title}", "", *_table(workloads, peak))
+        table = _frozen_table(workloads) if workloads[0].frozen else _table(workloads, peak)
+        yield from ("", f"### {title}", "", *table)
 
 
 def draw_chart(workloads: list[Workload], path: Path) -> None:

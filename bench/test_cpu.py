@@ -6,7 +6,7 @@ import pytest
 import torch
 from contenders import checked_steps, contenders
 from summary import record
-from workloads import CORNERS, MAIN, RANDOM
+from workloads import AUTOCAST, CORNERS, FROZEN, GRU, MAIN, RANDOM, RANDOM_FROZEN
 
 TURNS = 3
 BURST_SECONDS = 0.04
@@ -17,7 +17,7 @@ CASES = [
     pytest.param(
         workload, contender, id=f"{workload.table}-{workload.mode}-{workload}-{contender}-{turn}"
     )
-    for workload in (*MAIN, *CORNERS, *RANDOM)
+    for workload in (*MAIN, *GRU, *AUTOCAST, *FROZEN, *CORNERS, *RANDOM, *RANDOM_FROZEN)
     for turn in range(TURNS)
     for contender in contenders(workload)
 ]

@@ -1,4 +1,4 @@
-"""What is timed on the CPU: the main table, the corners, and random shapes."""
+"""What is timed on the CPU, table by table."""
 
 import math
 import random
@@ -36,8 +36,10 @@ class Workload:
     batch_first: bool = False
     packed: bool = False
     streaming: bool = False  # each call continues from the state of the last
-    cell: Literal["lstm", "tanh"] = "lstm"
+    cell: Literal["lstm", "gru", "tanh"] = "lstm"
     dtype: torch.dtype = torch.float32
+    autocast: bool = False  # to bfloat16
+    frozen: bool = False
     compiled: bool = False
     threads: int | None = None
     input_gradient: bool = True
@@ -52,13 +54,20 @@ class Workload:
 
     @property
     def clockworks(self) -> list[Clockwork]:
+        if self.frozen or self.cell == "gru":
+            return [DENSE]
+        if self.autocast:
+            return [DENSE, CLOCKWORKS[2]]
         return CLOCKWORKS if self.cell == "lstm" else [DENSE, CLOCKWORKS[-1]]
 
     @property
     def dense_flops(self) -> int:
         """Of one layer's products, in one direction."""
         passes = 3 if self.training else 1
-        return passes * 8 * self.steps * self.batch * self.hidden * (self.inputs + self.hidden)
+        gates = {"lstm": 4, "gru": 3, "tanh": 1}[self.cell]
+        return (
+            passes * 2 * gates * self.steps * self.batch * self.hidden * (self.inputs + self.hidden)
+        )
 
 
 def share_of_work(workload: Workload, clockwork: Clockwork) -> float:
@@ -101,6 +110,24 @@ SHAPES = [
     (336, 1, 8, 256),
 ]
 MAIN = _in_both_modes([Workload("main", *shape) for shape in SHAPES])
+GRU = _in_both_modes([Workload("gru", *shape, cell="gru") for shape in SHAPES])
+AUTOCAST = [Workload("autocast", *shape, training=True, autocast=True) for shape in SHAPES]
+
+SERVING_SHAPES = [
+    (1, 1, 12, 64),
+    (1, 1, 256, 512),
+    (1, 16, 64, 256),
+    (48, 1, 12, 64),
+    (100, 1, 80, 512),
+    (48, 32, 12, 64),
+    (48, 256, 12, 128),
+    (168, 64, 32, 256),
+    (100, 64, 128, 512),
+    (35, 20, 650, 650),
+]
+FROZEN = [
+    Workload("frozen", *shape, streaming=shape[0] == 1, frozen=True) for shape in SERVING_SHAPES
+]
 
 _USUAL = Workload("corners", 48, 32, 20, 100)
 CORNERS = [
@@ -130,3 +157,4 @@ CORNERS = [
 
 _CHOOSE = random.Random(0)
 RANDOM = _in_both_modes([Workload("random", *_random_shape(_CHOOSE)) for _ in range(24)])
+RANDOM_FROZEN = [Workload("unseen", *_random_shape(_CHOOSE), frozen=True) for _ in range(12)]
