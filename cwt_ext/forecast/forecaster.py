@@ -110,9 +110,14 @@ class Forecaster:
             ).tolist(),
             "updated": False,
         }
+        learnt = data.tensor(self._learnable(data, parts < TEST, "training"))
+        summary["learnt_windows"] = len(learnt)
         data.measure(parts < TEST)
         test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
         calibration = Calibration.fit(data, checked, forecast, settings.intervals)
+        # With the choices made and the intervals measured, the validation rows can teach too.
+        model.update(Task(data.windows, learnt, learnt[:0], None, run))
+        _follow_rank_zero(model, run.ranks)
         seen = TrainingCutoff.of(data, parts < TEST, test_rows)
         self._fitted = Fitted(schema, model, calibration, seen, seen, summary)
         return self
@@ -228,6 +233,7 @@ class Forecaster:
         return {
             "model": self.settings.model,
             **{name: getattr(schema, name) for name in ("window", "horizon", "season", "max_gap")},
+            "context": max(schema.context, schema.window),
             "columns": {
                 role: [column.name for column in getattr(schema, role)]
                 for role in ("targets", "past", "known")
@@ -271,9 +277,8 @@ class Forecaster:
             forecaster = cls(**saved["settings"] | {"device": device})
             schema = Schema.from_json(saved["schema"])
             model = model_class(forecaster.settings.model)(forecaster.settings, schema.layout)
-            model.choices = saved["choices"]
             model.history = [Epoch(**epoch) for epoch in saved["history"]]
-            model.restore(section("model."))
+            model.restore(section("model."), saved["choices"])
             calibration = Calibration(**{n: t.numpy() for n, t in section("calibration.").items()})
             seen, trained = (TrainingCutoff(**saved[name]) for name in ("seen", "trained"))
             forecaster._fitted = Fitted(schema, model, calibration, seen, trained, saved["summary"])
@@ -324,10 +329,10 @@ class Forecaster:
 def _follow_rank_zero(model: Model, ranks: Ranks) -> None:
     """Unlike machines round differently, which could tip a choice that each makes for itself."""
     if ranks.size > 1:
-        model.choices, tensors = ranks.on_rank_zero(
+        choices, tensors = ranks.on_rank_zero(
             lambda: (model.choices, {name: t.cpu().clone() for name, t in model.tensors().items()})
         )
-        model.restore(tensors)
+        model.restore(tensors, choices)
 
 
 def _names(names: Names) -> list[str]:

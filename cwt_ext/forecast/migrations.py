@@ -4,9 +4,30 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Description, Tensors = dict[str, Any], dict[str, Tensor]
+
+_RENAMED = {
+    "model.trust": "model.blend_weights",
+    "model.network.swing": "model.network.window_std",
+    "model.network.jitter": "model.network.change_std",
+}
+_FEATURES = {
+    "own_window": {
+        "recent changes": "recent",
+        "changes": "recent older",
+        "changes, calendar": "recent older calendar",
+        "changes, calendar, level": "recent older calendar level",
+    },
+    "all_columns": {
+        "recent changes": "recent known",
+        "recent changes, levels": "recent known calendar level",
+        "changes": "recent older known",
+        "changes, levels": "recent older known calendar level",
+    },
+}
 
 
 def migrate(description: Description, tensors: Tensors) -> None:
@@ -18,6 +39,25 @@ def migrate(description: Description, tensors: Tensors) -> None:
 def _from_1(description: Description, tensors: Tensors) -> None:
     _profiles_from_extremes(description["schema"], tensors)
     description["trained"] = description["seen"]
+    if {"model.tolerance", "model.linear.tolerance"} & tensors.keys():
+        _without_structural_forecast(description, tensors)
+    for old, new in _RENAMED.items():
+        if old in tensors:
+            tensors[new] = tensors.pop(old)
+
+
+def _without_structural_forecast(description: Description, tensors: Tensors) -> None:
+    """Format 1's linear path is today's with no share for the structural forecast."""
+    is_whole = description["settings"]["model"] == "linear"
+    prefix = "model." if is_whole else "model.linear."
+    choices = description["choices"] if is_whole else description["choices"]["linear"]
+    tensors[f"{prefix}structural.candidates"] = torch.zeros(0, 8)
+    tensors[f"{prefix}structural.log_weights"] = torch.zeros(0)
+    for chain in ("main", "fallback"):
+        targets = len(description["schema"]["targets"])
+        tensors[f"{prefix}{chain}.structural_share"] = torch.zeros(targets)
+        for stage, choice in choices.get(chain, {}).items():
+            choice["features"] = _FEATURES[stage][choice["features"]].split()
 
 
 def _profiles_from_extremes(schema: Description, tensors: Tensors) -> None:

@@ -9,6 +9,7 @@ from forecast_cases import plant, small
 
 from cwt_ext.forecast import Settings
 from cwt_ext.forecast.models.network import closing_clock
+from cwt_ext.forecast.models.structural import StructuralMixture
 from cwt_ext.forecast.training import loop
 
 
@@ -63,17 +64,18 @@ def test_an_epoch_visits_each_window_once_in_a_new_order():
     assert not torch.equal(first, second)
 
 
-def test_the_linear_path_is_ridge_regression():
+def test_the_linear_path_is_ridge_regression_on_all_rows_before_the_test(monkeypatch):
     ridge = pytest.importorskip("sklearn.linear_model").Ridge
     table = plant(freq=None)[["y"]]
+    monkeypatch.setattr(StructuralMixture, "choose", lambda *_: None)
     model = small(window=30, model="linear").fit(table, "y")
     choice = model.describe()["choices"]["main"]["own_window"]
-    assert choice["features"] == "changes"
+    assert choice["features"] == ["recent", "older"]
 
     windows = np.lib.stride_tricks.sliding_window_view(table["y"].to_numpy(), 31)
     x, y = windows[:, :29] - windows[:, 29:30], windows[:, 30] - windows[:, 29]
-    x = x / np.linalg.norm(x[:390], axis=0)
-    theirs = ridge(choice["penalty"], fit_intercept=False).fit(x[:390], y[:390])
+    x = x / np.linalg.norm(x[:450], axis=0)
+    theirs = ridge(choice["penalty"], fit_intercept=False).fit(x[:450], y[:450])
     expected = theirs.predict(x[450:]) + windows[450:, 29]
     np.testing.assert_allclose(model.backtest(table)["forecast"], expected, rtol=1e-5)
 

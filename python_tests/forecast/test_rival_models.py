@@ -158,7 +158,7 @@ def test_arrays_of_another_task_are_refused(name):
         small(3, model=name).fit(plant(200), "y", known=k).fitted.model for k in ([], "plan")
     )
     with pytest.raises((ValueError, RuntimeError)):
-        one.restore(other.tensors())
+        one.restore(other.tensors(), other.choices)
 
 
 @pytest.mark.parametrize(

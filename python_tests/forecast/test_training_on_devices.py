@@ -66,12 +66,9 @@ class NothingFromTheHost(TorchFunctionMode):
 @pytest.mark.parametrize("model", NETWORKS)
 def test_a_step_moves_nothing_between_host_and_device(monkeypatch, model):
     objective, origins, _, settings = training_arguments(monkeypatch, model, "cpu", "float32")
-    windows, fitted = objective.windows, objective.model
-    for holder in (objective, fitted):
-        for name, value in vars(holder).items():
-            if isinstance(value, torch.Tensor | torch.nn.Module):
-                setattr(holder, name, value.to("meta"))
-    fitted.linear.weights.to("meta")
+    windows, linear = objective.windows, objective.linear
+    objective.model.to("meta")
+    linear.forecast, linear.position = linear.forecast.to("meta"), linear.position.to("meta")
     tables = ("inputs", "targets", "latest", "start", "earliest")
     objective.windows = replace(windows, **{n: getattr(windows, n).to("meta") for n in tables})
     with ExitStack() as stack, pytest.raises(EnoughSteps):
@@ -118,7 +115,7 @@ def test_mixed_precision_learns_as_well(device, model):
 
 
 def test_mixed_precision_reaches_only_the_training_of_the_networks(monkeypatch, device):
-    seen, forward, parts = set(), CWTLSTM.forward, Recurrent.parts
+    seen, forward, parts = set(), CWTLSTM.forward, Recurrent.corrections
 
     def watched_layer(layer, *arguments, **options):
         output, state = forward(layer, *arguments, **options)
@@ -126,12 +123,11 @@ def test_mixed_precision_reaches_only_the_training_of_the_networks(monkeypatch, 
         return output, state
 
     def watched_parts(*arguments):
-        linear, corrections = parts(*arguments)
-        seen.add(("linear path", linear.dtype))
-        return linear, corrections
+        seen.add(("linear path", arguments[-1].dtype))
+        return parts(*arguments)
 
     monkeypatch.setattr(CWTLSTM, "forward", watched_layer)
-    monkeypatch.setattr(Recurrent, "parts", watched_parts)
+    monkeypatch.setattr(Recurrent, "corrections", watched_parts)
     small(device=str(device), precision="bfloat16").fit(plant(), "y")
     assert dict(seen) == {
         "training": torch.bfloat16,

@@ -15,6 +15,8 @@ _DAYS_APART = (0, 4, 5, 6)  # Monday, Friday, Saturday and Sunday differ from mi
 # With fewer repeats, a place in the cycle only names a stretch of the training rows.
 _REPEATS_NEEDED = {"day": 5, "week": 4, "year": 1.9}
 _CLEAR_F = 3.0
+_SEASONS_READ = 4
+_SHORTEST_CONTEXT, _LONGEST_CONTEXT = 160, 1_024
 _LONGEST_SOUGHT = 1_000
 
 
@@ -61,6 +63,18 @@ def calendar_inputs(cycles: Sequence[str], times: pd.Index) -> Iterator[np.ndarr
             yield np.cos(harmonic * angle)
     if "week" in cycles:
         yield from (np.asarray(local.day_of_week == day) for day in _DAYS_APART)
+
+
+def choose_context(
+    grid: Grid, season: int, cycles: Sequence[str], window: int | None
+) -> tuple[list[int], int]:
+    """The seasons of the structural forecast, and the most rows it reads: `window`, if given."""
+    week = _SECONDS["week"] / grid.step_seconds if grid.step_seconds and "week" in cycles else 0
+    lengths = {season, int(week)} if week % 1 == 0 else {season}
+    longest = min(window or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
+    seasons = sorted(length for length in lengths if 1 < length < longest)
+    wanted = window or max(_SHORTEST_CONTEXT, _SEASONS_READ * (max(seasons, default=0) + 1))
+    return seasons, min(wanted, longest)
 
 
 def choose_season(grid: Grid, values: np.ndarray) -> int:

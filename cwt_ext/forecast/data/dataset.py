@@ -54,9 +54,11 @@ class Dataset:
         for channel, values in zip(inputs.T, self._channels(), strict=True):
             channel[:] = values
         arrays = (inputs, self._scaled(self.actual), np.nan_to_num(self._scaled(self.latest)))
+        zero, size = -self._centre / self._scale, self._scale / self._scale.max(axis=0)
+        units = (values.astype(np.float32)[self._scaler] for values in (zero, size))
         self.windows = Windows(
             schema.layout,
-            *(torch.from_numpy(a).to(device) for a in (*arrays, self.start, earliest)),
+            *(torch.from_numpy(a).to(device) for a in (*arrays, self.start, earliest, *units)),
         )
 
     def origins(self, rows: np.ndarray) -> np.ndarray:
@@ -102,6 +104,8 @@ class Dataset:
                     if role == "targets" and "frozen" in finding.marks:
                         measured[:, channel] &= ~finding.marks["frozen"]
                 channel += column.width
+        jumps = [f.shift.jumps for f in found if f.role == "targets" and f.shift is not None]
+        self.windows.last_jump = self.tensor(last_marked(np.any(jumps, axis=0))) if jumps else None
         return Findings(measured, self.series, schema.window, found)
 
     def measure(self, rows: np.ndarray) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from cwt_ext.errors import InputError, no_such_column
 from cwt_ext.forecast.data.cycles import (
     calendar_width,
+    choose_context,
     choose_cycles,
     choose_season,
     shows_weekdays,
@@ -72,6 +73,8 @@ class Schema:
     season: int
     max_gap: int
     reading: dict[str, Any]  # `Table.settings`
+    context: int = 1
+    seasons: list[int] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
@@ -107,6 +110,8 @@ class Schema:
             known=sum(column.width for column in self.known),
             calendar=calendar_width(self.cycles) + self.marks_series * len(self.series),
             flags=len(self.flagged),
+            context=self.context,
+            seasons=tuple(self.seasons),
         )
 
 
@@ -150,6 +155,7 @@ def choose_schema(
     cycles = choose_cycles(table.grid, frame.index[train]) if settings.calendar else []
     if "week" in cycles and not any(shows_weekdays(frame[name][train]) for name in targets):
         cycles.remove("week")
+    seasons, context = choose_context(table.grid, season, cycles, settings.window)
     others = [name for name in columns if name not in targets]
     roles = {"targets": list(targets) if settings.horizon else [], "inputs": others}
     schema = Schema(
@@ -168,6 +174,8 @@ def choose_schema(
         window=window,
         horizon=settings.horizon,
         season=season,
+        context=context,
+        seasons=seasons,
         max_gap=_default_max_gap(window, first_target) if max_gap is None else max_gap,
         reading=table.settings | {"used": list(columns)},
     )

@@ -26,6 +26,8 @@ class WindowLayout:
     known: int
     calendar: int
     flags: int
+    context: int = 1  # the most rows of the targets' own past that a forecast reads
+    seasons: tuple[int, ...] = ()  # those that fit in the context
 
     @property
     def leads(self) -> range:
@@ -72,6 +74,9 @@ class Windows:
     latest: Tensor  # (rows, targets), the last reading so far
     start: Tensor  # (rows,), the first row of the series
     earliest: Tensor  # (rows,), the first row since the last long gap
+    zero: Tensor  # (rows, targets), what a reading of 0 is when scaled
+    size: Tensor  # (rows, targets), the scale of the series, relative to the largest
+    last_jump: Tensor | None = None  # (rows,), of a target; the input check sets it
     edits: Mapping[int, Edit] | None = None  # by channel; the input check sets them
 
     def __post_init__(self) -> None:
@@ -104,13 +109,25 @@ class Windows:
                 own.copy_(torch.from_numpy(edit(*(t.cpu().numpy() for t in (own, rows, origins)))))
         return values
 
+    def history_lengths(self, origins: Tensor) -> Tensor:
+        """How many rows of its context each origin has. Past the window, it ends at a jump."""
+        first = self.earliest[origins]
+        if self.last_jump is not None:
+            first = first.maximum(self.last_jump[origins].minimum(origins + self._lags[0]))
+        return (origins - first + 1).clamp(1, self.layout.context)
+
+    def history(self, origins: Tensor, length: int) -> Tensor:
+        """The targets' own past: (length, origins, targets)."""
+        rows = origins + torch.arange(1 - length, 1, device=self.device)[:, None]
+        return self.edited(_take(self.inputs[:, : self.layout.own], rows), rows, origins)
+
     def actual(self, origins: Tensor) -> Tensor:
         """What happened: (origins, steps, targets), NaN where there is no reading."""
         return _take(self.targets, origins[:, None] + self._leads)
 
     def excerpts(self, origins: Tensor) -> tuple["Windows", Tensor]:
         """For each origin, a copy of all the rows that a model reads; and the origins in them."""
-        before = max(self.layout.window, self.layout.season) - 1
+        before = max(self.layout.window, self.layout.season, self.layout.context) - 1
         offsets = torch.arange(-before, self.layout.horizon + 1, device=self.device)
         rows = torch.maximum(origins[:, None] + offsets, self.start[origins, None])
         moved = torch.arange(len(origins), device=self.device) * len(offsets) + before
@@ -120,9 +137,10 @@ class Windows:
                 len(offsets)
             )
 
-        copies = {
-            name: getattr(self, name)[rows.flatten()] for name in ("inputs", "targets", "latest")
-        }
+        names = ("inputs", "targets", "latest", "zero", "size")
+        copies = {name: getattr(self, name)[rows.flatten()] for name in names}
+        if self.last_jump is not None:
+            copies["last_jump"] = rebased(self.last_jump)
         copies |= {"start": rebased(self.start), "earliest": rebased(self.earliest)}
         return replace(self, **copies), moved
 

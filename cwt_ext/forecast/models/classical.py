@@ -30,6 +30,11 @@ class Classical(Model):
     def __init__(self, settings: Settings, layout: WindowLayout) -> None:
         super().__init__(settings, layout)
         self.arrays: Arrays = {}
+        self.choice: Choice = {}
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return dict(self.choice)
 
     @classmethod
     def library(cls) -> ModuleType:
@@ -44,14 +49,15 @@ class Classical(Model):
     def tensors(self) -> dict[str, Tensor]:
         return {name: torch.tensor(values) for name, values in self.arrays.items()}
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
+    def restore(self, tensors: dict[str, Tensor], choices: dict[str, Any]) -> None:
+        self.choice = dict(choices)
         self.arrays = {name: values.numpy() for name, values in tensors.items()}
         # One forecast shows whether the arrays suit the layout.
         layout = self.layout
         rows = layout.window + layout.horizon
         inputs, targets = torch.zeros(rows, layout.channels), torch.zeros(rows, layout.targets)
         first = torch.zeros(rows, dtype=torch.long)
-        blank = Windows(layout, inputs, targets, targets, first, first)
+        blank = Windows(layout, inputs, targets, targets, first, first, targets, targets)
         self.forecast(blank, torch.tensor([layout.window - 1]))
 
 

@@ -1,5 +1,7 @@
 """The forecasts that anyone could make without a model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -43,7 +45,7 @@ class Persistence(Model):
     def tensors(self) -> dict[str, Tensor]:
         return {}
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
+    def restore(self, tensors: dict[str, Tensor], choices: dict[str, Any]) -> None:
         """There is nothing to restore."""
 
 

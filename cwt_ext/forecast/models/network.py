@@ -13,7 +13,7 @@ from cwt_ext.nn import CWTLSTM
 _LIMIT = 6.0  # on inputs, in standard deviations
 _DECODER_WIDTH = 64
 _SEASONS_SHOWN = 2
-_SMALLEST_SWING = 1e-5
+_SMALLEST_STD = 1e-5
 
 
 class LastState(nn.Module):
@@ -79,17 +79,17 @@ class Ensemble(nn.Module):
         earlier = layout.window - 1 + leads[:, None] - layout.season * seasons
         self.earlier = nn.Buffer(earlier.clamp(min=0), persistent=False)
         self.lead = nn.Buffer(torch.linspace(-1, 1, layout.steps)[:, None], persistent=False)
-        self.swing = nn.Buffer(torch.ones(layout.readings))
-        self.jitter = nn.Buffer(torch.ones(layout.own))
+        self.window_std = nn.Buffer(torch.ones(layout.readings))
+        self.change_std = nn.Buffer(torch.ones(layout.own))
 
     def measure(self, batches: Iterable[Batch]) -> None:
         """Note how far readings stray from their window's mean, and targets from the row before."""
-        swings, jitters = [], []
+        levels, changes = [], []
         for past, _ in batches:
-            swings.append(past[..., : self.layout.readings].var(dim=0, correction=0))
-            jitters.append(self._changes(past).square().mean(dim=0))
-        for size, squares in ((self.swing, swings), (self.jitter, jitters)):
-            size.copy_(torch.cat(squares).mean(dim=0).sqrt().clamp(min=_SMALLEST_SWING))
+            levels.append(past[..., : self.layout.readings].var(dim=0, correction=0))
+            changes.append(self._changes(past).square().mean(dim=0))
+        for size, squares in ((self.window_std, levels), (self.change_std, changes)):
+            size.copy_(torch.cat(squares).mean(dim=0).sqrt().clamp(min=_SMALLEST_STD))
 
     def forward(self, batch: Batch, linear: Tensor | None) -> Tensor:
         """(members, origins, steps, targets), given the linear forecast if it is guided."""
@@ -115,14 +115,14 @@ class Ensemble(nn.Module):
         ahead = torch.cat([ahead, self.lead.expand(len(ahead), -1, -1)], dim=2)
         if linear is None:
             return Batch(past, ahead)
-        past = torch.cat([past, self._changes(past) / self.jitter], dim=2)
+        past = torch.cat([past, self._changes(past) / self.change_std], dim=2)
         if relative:
             readings, known = past[..., : layout.readings], layout.readings - layout.known
             mean = readings.mean(dim=0)
-            readings.sub_(mean).div_(self.swing)
-            ahead[..., : layout.known].sub_(mean[:, None, known:]).div_(self.swing[known:])
+            readings.sub_(mean).div_(self.window_std)
+            ahead[..., : layout.known].sub_(mean[:, None, known:]).div_(self.window_std[known:])
             if layout.own:
-                linear = (linear - mean[:, None, : layout.own]) / self.swing[: layout.own]
+                linear = (linear - mean[:, None, : layout.own]) / self.window_std[: layout.own]
         earlier = past[self.earlier, :, : layout.own].permute(2, 0, 1, 3).flatten(2)
         ahead = torch.cat([ahead, linear, earlier], dim=2)
         return Batch(past.clamp_(-_LIMIT, _LIMIT), ahead.clamp_(-_LIMIT, _LIMIT))

@@ -75,24 +75,24 @@ class Regression(Classical):
             if others
             else [0],
         }
-        self.choices = search(views | self.options, error)
-        self._learn_all(task, self._examples(self.choices, windows, validation))
+        self.choice = search(views | self.options, error)
+        self._learn_all(task, self._examples(self.choice, windows, validation))
 
     def update(self, task: Task) -> None:
         self._learn_all(task, None)
 
     def forecast(self, windows: Windows, origins: Tensor) -> Tensor:
-        features, start = self._features(self.choices, windows, origins)
-        moves = torch.from_numpy(self._apply(self.choices, self.arrays, as_array(features)))
+        features, start = self._features(self.choice, windows, origins)
+        moves = torch.from_numpy(self._apply(self.choice, self.arrays, as_array(features)))
         return start + moves.view(len(origins), self.layout.steps, -1).to(start)
 
     def _learn_all(self, task: Task, validation: Examples | None) -> None:
         most_windows, most_values = self.most_learnt
         affordable = most_values // (self.layout.steps * self.layout.targets)
         origins = spread_out(task.train, min(most_windows, max(_FEWEST_WINDOWS, affordable)))
-        train = self._examples(self.choices, task.windows, origins)
-        self.arrays = self._learn(self.choices, train, validation)
-        self.choices["windows"] = len(origins)
+        train = self._examples(self.choice, task.windows, origins)
+        self.arrays = self._learn(self.choice, train, validation)
+        self.choice["windows"] = len(origins)
 
     def _learn(self, choice: Choice, train: Examples, validation: Examples | None) -> Arrays:
         centre, scale = _moments(train.features)

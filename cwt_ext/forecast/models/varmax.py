@@ -75,16 +75,16 @@ class Varmax(Classical):
         chunks, actual = list(windows.chunks(validation)), as_array(windows.actual(validation))
         with np.errstate(over="ignore", invalid="ignore"):  # an explosive candidate just loses
             tried = [best_with(count) for count in sorted({layout.own, layout.own + layout.past})]
-        self.choices = min(tried, key=lambda pair: pair[0])[1]
+        self.choice = min(tried, key=lambda pair: pair[0])[1]
         self.update(task)
 
     def update(self, task: Task) -> None:
-        choice, train = self.choices, spread_out(task.train, _MOST_WINDOWS)
+        choice, train = self.choice, spread_out(task.train, _MOST_WINDOWS)
         long = self._autoregress(task.windows, train, choice["columns"], choice["long_order"])
         self.arrays = self._estimate(choice, task.windows, train, long)
 
     def forecast(self, windows: Windows, origins: Tensor) -> Tensor:
-        forecast = self._iterate(self.choices, self.arrays, windows, origins)
+        forecast = self._iterate(self.choice, self.arrays, windows, origins)
         return torch.from_numpy(forecast).to(windows.inputs)
 
     def _autoregress(
