@@ -23,15 +23,15 @@ def attention(
 ) -> None:
     """Write a model's attention weights as a table and a heat map."""
     from cwt_ext.cli.display import say
-    from cwt_ext.forecast import Forecaster, read_table
+    from cwt_ext.forecast import Forecaster
     from cwt_ext.forecast.files import replacing
     from cwt_ext.forecast.pipeline import require_room_for_results
     from cwt_ext.forecast.studies import attention_weights, plot_attention
-    from cwt_ext.tables import write_csv
+    from cwt_ext.tables import as_table, write_csv
 
     require_room_for_results(out, overwrite, (WEIGHTS, PLOT))
     forecaster = Forecaster.load(model)
-    table = read_table(file, like=forecaster.fitted.schema.reading, **reading)
+    table = as_table(file, like=forecaster.fitted.schema.reading, **reading)
     weights = attention_weights(forecaster, table, last=last, member=member)
     out.mkdir(parents=True, exist_ok=True)
     with replacing(out / WEIGHTS) as path:

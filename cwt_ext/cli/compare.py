@@ -40,12 +40,12 @@ def compare(
 ) -> None:
     """Score every model on the same points, and say which differences are more than noise."""
     from cwt_ext.cli.study import finish
-    from cwt_ext.forecast import read_table
     from cwt_ext.forecast.studies import Comparison
     from cwt_ext.forecast.training.ranks import joined
+    from cwt_ext.tables import as_table
 
     names = [name.strip() for listed in models or [] for name in listed.split(",")]
-    table = read_table(file, unused=roles.get("drop"), **reading)
+    table = as_table(file, unused=roles.get("drop"), **reading)
     with joined(settings.get("device", "auto")) as ranks:
         study = Comparison(table, target, models=names, seeds=seeds, bare=bare, **roles, **settings)
         finish(study, out, file.name, overwrite, ranks)

@@ -12,10 +12,11 @@ def explain(
 ) -> None:
     """Say which inputs drive the forecast, which way and at what lag."""
     from cwt_ext.cli import display
-    from cwt_ext.forecast import Forecaster, read_table
+    from cwt_ext.forecast import Forecaster
+    from cwt_ext.tables import as_table
 
     forecaster = Forecaster.load(folder)
-    drivers = forecaster.explain(read_table(file, like=forecaster.fitted.schema.reading, **reading))
+    drivers = forecaster.explain(as_table(file, like=forecaster.fitted.schema.reading, **reading))
     if as_json:
         display.show_json(drivers)
     else:

@@ -31,12 +31,13 @@ def fit(
     If it is interrupted, the same command resumes. Under torchrun the ranks share each batch.
     """
     from cwt_ext.cli import display
-    from cwt_ext.forecast import Forecaster, read_table
+    from cwt_ext.forecast import Forecaster
     from cwt_ext.forecast.pipeline import run_into, run_pipeline
+    from cwt_ext.tables import as_table
 
     forecaster = Forecaster(**settings)
     with run_into(out, forecaster.settings.device, overwrite) as run:
-        table = read_table(file, unused=roles.get("drop"), **reading)
+        table = as_table(file, unused=roles.get("drop"), **reading)
         run_pipeline(
             forecaster,
             table,
@@ -58,9 +59,10 @@ def demo(
     from cwt_ext.forecast import Forecaster
     from cwt_ext.forecast.data import simulated
     from cwt_ext.forecast.pipeline import holds_results_of, run_into, run_pipeline
+    from cwt_ext.tables import as_table
 
     forecaster = Forecaster(**{"horizon": 5} | settings)
     is_rerun = holds_results_of(out, simulated.SOURCE)
     with run_into(out, forecaster.settings.device, overwrite, replace_results=is_rerun) as run:
-        table, roles = simulated.simulate_grate_cooler(), {"target": simulated.TARGET}
+        table, roles = as_table(simulated.simulate_grate_cooler()), {"target": simulated.TARGET}
         run_pipeline(forecaster, table, roles, out, simulated.SOURCE, run, display, update=True)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cwt_ext.cli.options import File, Lab, ModelFolder, Overwrite
-from cwt_ext.cli.reading import with_reading_options
+from cwt_ext.cli.reading import for_future, with_reading_options
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
 
@@ -36,7 +36,7 @@ def forecast(
     """Forecast the steps after a file's last row, with intervals, as CSV."""
     from cwt_ext.forecast import Forecaster
     from cwt_ext.forecast.files import replacing
-    from cwt_ext.tables import read_table, write_csv
+    from cwt_ext.tables import as_table, write_csv
 
     if out is not None and out.exists():
         if out.is_dir():
@@ -47,10 +47,9 @@ def forecast(
             raise InputError(f"{out} already exists; choose another --out, or add --overwrite")
     forecaster = Forecaster.load(folder, device=device)
     schema = forecaster.fitted.schema
-    table, later = read_table(file, like=schema.reading, **reading), None
+    table, later = as_table(file, like=schema.reading, **reading), None
     if future is not None:
-        shared = {name: value for name, value in reading.items() if name not in ("sheet", "valid")}
-        later = read_table(future, like=schema.future_reading, **shared)
+        later = as_table(future, like=schema.future_reading, **for_future(reading))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
         frame = forecaster.predict(table, later, lab=lab)
     for warning in raised:

@@ -7,6 +7,7 @@ import typer
 
 from cwt_ext.cli.options import File
 from cwt_ext.cli.reading import with_reading_options
+from cwt_ext.cli.wording import for_terminal
 
 
 @with_reading_options
@@ -16,11 +17,12 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")] = False,
 ) -> None:
     """Show how a file is read: its times, columns, gaps, repairs and autocorrelation."""
-    from cwt_ext.tables import as_table, read_table
+    from cwt_ext.tables import as_table
     from cwt_ext.tables.summary import summarise
 
-    summary = summarise(as_table(read_table(file, **reading)))
+    summary = summarise(as_table(file, **reading))
     if as_json:
+        summary["notes"] = [*map(for_terminal, summary["notes"])]
         print(json.dumps(summary, indent=2, allow_nan=False))
     else:
         _show(summary)
@@ -43,7 +45,7 @@ def _show(summary: dict[str, Any]) -> None:
     for name, column in summary["columns"].items():
         lag_one = column["autocorrelation"].get("1")
         table.add_row(
-            name,
+            for_terminal(name),
             column["kind"],
             f"{column['observed']:,}",
             *(
@@ -56,4 +58,4 @@ def _show(summary: dict[str, Any]) -> None:
     console.print(table)
     console.print("lag 1: autocorrelation at one step. cycle: the lag of its highest later peak.")
     for note in summary["notes"]:
-        console.print(f"- {note}", soft_wrap=True)
+        console.print(for_terminal(f"- {note}"), soft_wrap=True)

@@ -18,12 +18,26 @@ _OPTIONS = {
     "time": Annotated[
         list[str] | None,
         _option(
-            metavar="COL", help="Time column; repeat for date and time. 'none': rows are steps."
+            metavar="COL",
+            help="Time column; repeat for a date and its time or period. 'none': rows are steps.",
         ),
     ],
+    "time_format": Annotated[
+        str | None, _option(metavar="PATTERN", help="A strftime pattern, such as '%y-%m-%d %H:%M'.")
+    ],
     "series": Annotated[
+        list[str] | None,
+        _option(metavar="COL", help="Key column of a long table's series, or 'none'. Repeatable."),
+    ],
+    "pivot": Annotated[
+        str | None, _option(metavar="COL", help="Make a column for each tag in this column.")
+    ],
+    "absent": Annotated[
+        str | None, _option(metavar="missing|zero", help="What a time with no row means.")
+    ],
+    "aggregate": Annotated[
         str | None,
-        _option(metavar="COL", help="Column that names the series in a long table, or 'none'."),
+        _option(metavar="mean|sum|last", help="How to resample, and to combine repeated times."),
     ],
     "na": Annotated[
         list[str] | None, _option(metavar="VALUE", help="A value that means missing. Repeatable.")
@@ -37,7 +51,7 @@ _OPTIONS = {
         _option(metavar="COL=LOW:HIGH", help="Readings outside this range are missing."),
     ],
     "resample": Annotated[
-        str | None, _option(metavar="STEP", help="Average to a longer step: 15min, 1h, 1D, 1MS.")
+        str | None, _option(metavar="STEP", help="Resample to a longer step: 15min, 1h, 1D, 1MS.")
     ],
     "timezone": Annotated[
         str | None, _option(metavar="ZONE", help="Local time zone, such as Europe/Berlin.")
@@ -48,7 +62,16 @@ _OPTIONS = {
     "decimal": Annotated[str | None, _option(metavar="MARK", help="Decimal mark: '.' or ','.")],
     "encoding": Annotated[str | None, _option(metavar="NAME", help="Text encoding, such as gbk.")],
     "sheet": Annotated[str | None, _option(metavar="NAME", help="Sheet of a workbook.")],
+    "sep": Annotated[str | None, _option(metavar="CHAR", help="Separator, such as ';' or tab.")],
+    "skip_rows": Annotated[int | None, _option(metavar="N", help="Lines to skip first.")],
+    "header": Annotated[int | None, _option(metavar="N", help="Header rows; 0 for none.")],
 }
+_MAIN_FILE_ONLY = ("sheet", "sep", "skip_rows", "header", "pivot", "absent")
+
+
+def for_future(reading: dict[str, Any]) -> dict[str, Any]:
+    """The options that also hold for a file of coming values."""
+    return {name: value for name, value in reading.items() if name not in _MAIN_FILE_ONLY}
 
 
 def with_reading_options(command: Command) -> Command:

@@ -30,7 +30,7 @@ def score(
     from cwt_ext.forecast.files import replacing
     from cwt_ext.forecast.pipeline import require_room_for_results, saved_metrics
     from cwt_ext.forecast.report import write_report
-    from cwt_ext.tables import as_table, read_table
+    from cwt_ext.tables import as_table
 
     if report is not None:
         if report.suffix.lower() not in (".html", ".htm"):  # so it is never the readings or model
@@ -39,7 +39,7 @@ def score(
             raise InputError(f"{report} already exists; choose another name, or add --overwrite")
         require_room_for_results(report.parent, overwrite, ())
     forecaster = Forecaster.load(folder)
-    table = as_table(read_table(file, like=forecaster.fitted.schema.reading, **reading))
+    table = as_table(file, like=forecaster.fitted.schema.reading, **reading)
     scores = forecaster.score(table, reference=saved_metrics(folder, forecaster))
     metrics = {"source": file.name, **scores, "notes": list(table.notes)}
     if as_json:

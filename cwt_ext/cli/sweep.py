@@ -43,14 +43,14 @@ def sweep(
 ) -> None:
     """Error and time against window, batch size, periods and seed. Run it again to resume."""
     from cwt_ext.cli.study import finish
-    from cwt_ext.forecast import read_table
     from cwt_ext.forecast.studies import Sweep
     from cwt_ext.forecast.training.ranks import joined
+    from cwt_ext.tables import as_table
 
     vary = {name: _split(tried[option]) for option, name in _SETTING_OF.items() if option in tried}
     if "period_set" in tried:
         vary["periods"] = tried["period_set"]
-    table = read_table(file, unused=roles.get("drop"), **reading)
+    table = as_table(file, unused=roles.get("drop"), **reading)
     with joined(settings.get("device", "auto")) as ranks:
         study = Sweep(table, target, vary=vary, seeds=seeds, bare=bare, **roles, **settings)
         finish(study, out, file.name, overwrite, ranks)

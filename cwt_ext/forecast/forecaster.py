@@ -34,12 +34,11 @@ from cwt_ext.forecast.training.loop import Epoch, EpochCallback
 from cwt_ext.forecast.training.ranks import Ranks
 from cwt_ext.forecast.training.run import TrainingRun
 from cwt_ext.forecast.updating import updated
-from cwt_ext.tables import Table, as_table
+from cwt_ext.tables import Source, Table, as_table
 
 MOST_FORECASTS = 50_000_000
 _FEWEST_WINDOWS = {"training": 8, "validation": 2}
 
-Source = pd.DataFrame | Table | str | os.PathLike[str]
 Names = str | Iterable[str] | None
 
 

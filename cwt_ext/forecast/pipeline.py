@@ -18,7 +18,7 @@ from cwt_ext.forecast.storage import DESCRIPTION
 from cwt_ext.forecast.training.loop import EpochCallback
 from cwt_ext.forecast.training.ranks import launched_rank
 from cwt_ext.forecast.training.run import TrainingRun, exclusive, training_run
-from cwt_ext.tables import as_table, write_csv
+from cwt_ext.tables import Table, as_table, write_csv
 
 METRICS, BACKTEST, REPORT = "metrics.json", "backtest.csv", "report.html"
 CHECKPOINT = "checkpoint.safetensors"
@@ -49,7 +49,7 @@ def run_into(
 
 def run_pipeline(
     forecaster: Forecaster,
-    table: pd.DataFrame,
+    table: Table,
     roles: dict[str, Any],
     out: Path,
     source: str,
@@ -58,8 +58,8 @@ def run_pipeline(
     *,
     update: bool,
 ) -> None:
-    notes = list(as_table(table).notes)
-    display.say(f"{source}: {len(table):,} rows", *(f"- {note}" for note in notes))
+    notes = list(table.notes)
+    display.say(f"{source}: {len(table.frame):,} rows", *(f"- {note}" for note in notes))
     with display.training_progress("Training") as progress:
         forecaster.fit(table, **roles, progress=progress, run=run)
     run.claim_results()
@@ -97,7 +97,7 @@ def update_saved(
 
 def _write_results(
     forecaster: Forecaster,
-    table: pd.DataFrame,
+    table: Table,
     out: Path,
     source: str,
     notes: list[str],
@@ -119,7 +119,7 @@ def _write_results(
 
 
 def _write_report(
-    out: Path, forecaster: Forecaster, table: pd.DataFrame, backtest: pd.DataFrame, metrics: Any
+    out: Path, forecaster: Forecaster, table: Table, backtest: pd.DataFrame, metrics: Any
 ) -> None:
     with replacing(out / REPORT) as path:
         write_report(path, forecaster, table, backtest, metrics)

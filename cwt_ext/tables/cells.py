@@ -21,11 +21,11 @@ _CONTROLS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 _PADDING = " \t\r\n\0\xa0\u2007\u202f\u3000\ufeff\u200b"
 
 
-def columns_of(frame: pd.DataFrame) -> Columns:
+def columns_of(frame: pd.DataFrame, with_index: bool) -> Columns:
     """The frame's columns, and the index levels that are not plain row numbers."""
     labelled = [(label, _cells_of(column)) for label, column in frame.items()]
     index = frame.index
-    if index.nlevels > 1 or index.dtype.kind not in "iuf":
+    if with_index and (index.nlevels > 1 or index.dtype.kind not in "iuf"):
         for depth in reversed(range(index.nlevels)):
             level = index.get_level_values(depth)
             label = "index" if level.name is None else level.name
@@ -115,6 +115,27 @@ def select(cells: Cells, wanted: np.ndarray) -> Cells:
 def tidy(text: str) -> str:
     """On one line, and with nothing that a terminal would act on."""
     return unicodedata.normalize("NFC", " ".join(_CONTROLS.sub(" ", text).strip(_PADDING).split()))
+
+
+def printable(label: Any) -> Any:
+    return tidy(label) if isinstance(label, str) and _CONTROLS.search(label) else label
+
+
+def to_labels(cells: Any) -> pd.Categorical:
+    """Any column as labels, taken as they are."""
+    is_text = isinstance(cells, pd.Categorical) and cells.categories.inferred_type == "string"
+    if is_text and not _CONTROLS.search("".join(cells.categories.tolist())):
+        return cells
+    codes, labels = distinct(as_text(cells))
+    return categorical(codes, [tidy(label) for label in labels])
+
+
+def categorical(codes: np.ndarray, labels: list[str | None]) -> pd.Categorical:
+    categories = sorted({label for label in labels if label})
+    positions = {label: position for position, label in enumerate(categories)}
+    recoded = np.array([positions.get(label or "", -1) for label in [*labels, None]])
+    dtype = pd.CategoricalDtype(pd.Index(categories, dtype=str))
+    return pd.Categorical.from_codes(recoded[codes], dtype=dtype)
 
 
 def unique_names(names: Iterable[str]) -> list[str]:

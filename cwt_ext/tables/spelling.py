@@ -69,7 +69,7 @@ _PLAIN_CLOCK = re.compile(
 UNIT = r" ?(?:[%‰°º$€£¥]|[a-zA-Zµμ])[a-zA-Z%°/²³23]{0,6}"
 _NUMBER = re.compile(
     r"[-+−(<>]? *[$€£¥]?(?:\d{1,3}(?:,\d\d)*(?:[.,'’\s]\d{3})+(?:[.,]\d+)?|\d*[.,．]?\d+\.?)"
-    rf"(?:[eE][-+]?\d+|D[-+]\d+)?[-)]?(?:(?= |[%°]){UNIT})?"
+    rf"(?:[eE][-+]?\d+|D[-+]\d+)?[-)]?[*#†]?(?:(?= |[%°]){UNIT})?"
 )
 
 # The first kind is missing anywhere. The second could be a label, so only among numbers.

@@ -82,7 +82,7 @@ def summarise(table: Table, correlations: bool = True) -> dict[str, Any]:
     """Plain values, ready for JSON."""
     frame, dated = table.frame, table.grid.unit != "row"
     step = table.grid.step_seconds
-    columns = {name: _describe(frame[name]) for name in frame.columns if name != table.series}
+    columns = {name: _describe(frame[name]) for name in frame.columns if name not in table.keys}
     if correlations:
         for name, facts in columns.items():
             facts |= _correlations(table, name, facts["kind"])
@@ -103,7 +103,7 @@ def _gaps(table: Table) -> dict[str, int]:
     """Runs of rows in which nothing was observed."""
     empty = np.ones(len(table.frame), bool)
     for name, column in table.frame.items():
-        if name != table.series:
+        if name not in table.keys:
             empty &= column.isna().to_numpy()
     edges = np.flatnonzero(np.diff(empty, prepend=False, append=False))
     lengths = edges[1::2] - edges[::2]

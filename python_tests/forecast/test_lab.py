@@ -60,7 +60,6 @@ def test_the_interval_widens_when_the_samples_stop(model):
     assert result["actual"].between(result["lower_95"], result["upper_95"]).mean() > 0.9
 
 
-@pytest.mark.xfail(reason="samples between the steps of the grid")
 def test_samples_may_be_taken_at_any_time(model):
     table = drifting()
     lab = daily(table).dropna()

@@ -20,7 +20,7 @@ def tags(name):
 @pytest.mark.parametrize("frame", [tags("TagName").sort_values("time"), tags("what")])
 def test_tags_with_their_own_times_are_not_blended(frame):
     name = frame.columns[1]
-    with pytest.raises(InputError, match=f"--series '{name}'"):
+    with pytest.raises(InputError, match=f"`series={name!r}`"):
         as_table(frame, resample="2h")
     apart = as_table(frame, series=name, resample="2h").frame
     assert set(apart["value"]) == {20, 1000}

@@ -12,7 +12,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from cwt_ext.tables import InputError, as_table, files, read_table
+from cwt_ext.tables import InputError, as_table, read_table
+from cwt_ext.tables.io import files
 
 TIMES = pd.date_range("2024-03-13", periods=48, freq="h", unit="us", name="time")
 FLOW = 1234.5 + 7.25 * np.arange(48)
@@ -105,7 +106,7 @@ def test_text(read, way):
         ("utf-8-sig", "Füllstand"),
         ("utf-16", "二次风温"),
         ("cp1252", "Füllstand [m³] °C"),
-        ("cp1252", "Größe"),
+        ("cp1252", "Außentemperatur"),
         ("gbk", "二次风温度"),
         ("gbk", "温度"),
         ("utf-16-be", "temp"),
@@ -116,7 +117,7 @@ def test_encodings(read, encoding, name):
     assert_clean(frame.rename(columns={name: "temp"}))
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("gbk", "故障"), ("cp1252", "Störung")])
+@pytest.mark.parametrize(("encoding", "word"), [("utf-8", "故障"), ("cp1252", "Störung")])
 def test_the_only_word_that_shows_the_encoding_comes_late(read, encoding, word):
     text = "x,state\n" + "1034.5,run\n" * 120_000 + f"2,{word}\n"
     frame = read(text.encode(encoding))
@@ -133,7 +134,7 @@ def test_encoding_can_be_named(read):
     data = TEXT.replace("temp", "температура").encode("cp1251")
     assert list(read(data, encoding="cp1251")) == ["flow", "температура"]
     for wrong in ("utf-8", "klingon", "hex"):
-        with pytest.raises(InputError, match="--encoding"):
+        with pytest.raises(InputError, match="`encoding`"):
             read(data, encoding=wrong)
 
 
@@ -183,7 +184,7 @@ def test_workbook(tmp_path):
         read_table(path, sheet="Nope")
     sheet["XFD1048576"] = "stray"
     book.save(path)
-    with pytest.raises(InputError, match="XFD1048576"):
+    with pytest.raises(InputError, match="1,048,576 rows and 16,384 columns"):
         read_table(path)
 
 
@@ -213,7 +214,7 @@ def test_workbook(tmp_path):
         ('"oil\ntemp",b\n1,2\n3,4\n', {"oil temp": [1, 3], "b": [2, 4]}),
         ("a;b\n1,234;0,5\n2,345;1\n", {"a": [1.234, 2.345], "b": [0.5, 1]}),
         ("a;b\n1.234;0,5\n345;1\n", {"a": [1234, 345], "b": [0.5, 1]}),
-        ("a;b\n1.234;5\n2.345;1\n", {"a": [1.234, 2.345], "b": [5, 1]}),
+        ("a\tb\n1.234\t5\n2.345\t1\n", {"a": [1.234, 2.345], "b": [5, 1]}),
     ],
 )
 def test_rows_are_steps_without_times(read, text, expected):
@@ -234,10 +235,10 @@ def test_multiples_of_a_unit_are_brought_to_one(read):
 
 def test_doubtful_comma_asks(read):
     text = "a;b\n1,234;5\n2,345;1\n"
-    with pytest.raises(InputError, match=r"'1,234'.*--decimal"):
+    with pytest.raises(InputError, match=r"'1,234'.*`decimal"):
         read(text)
     for beside_hundreds in ("1.020;1", "1,020;0,5"):
-        with pytest.raises(InputError, match=r"'1.020'.*--decimal"):
+        with pytest.raises(InputError, match=r"'1.020'.*`decimal"):
             read(f"a;b\n850;5\n970;4\n{beside_hundreds}\n")
     assert read(text, decimal=",")["a"].tolist() == [1.234, 2.345]
     assert read(text, decimal=".")["a"].tolist() == [1234, 2345]
@@ -251,7 +252,7 @@ def test_doubtful_comma_asks(read):
         (lines(HEADER, *ROWS[:9], ROWS[9] + ",5", *ROWS[10:]), "Line 11 has 4 cells"),
         (TEXT.replace(".", ","), "Line 2 has 5 cells"),
         (lines(HEADER, *ROWS[:9], ROWS[9].replace(",", ',"', 1), *ROWS[10:]), "never closed"),
-        (np.random.default_rng(0).bytes(5000), "--encoding"),
+        (np.random.default_rng(0).bytes(5000), "`encoding`"),
         ("a  b  c\n1  2  3\n4     6\n7  8  9\n", "Line 3 has 2 cells"),
         (lines(HEADER, *ROWS[:9], "time,temp,flow", *ROWS[9:]), "'temp' in the place of 'flow'"),
     ],

@@ -66,7 +66,7 @@ def test_series_names_stay_as_written(read):
 
 def test_numbered_series_are_never_blended():
     numbered = LONG.assign(site=(LONG["site"] == "west") + 1)
-    with pytest.raises(InputError, match=r"--series \(perhaps 'site'\)"):
+    with pytest.raises(InputError, match=r"`series=\[.site.\]`"):
         as_table(numbered)
     assert list(as_table(numbered, series="site").spans) == ["1", "2"]
 

@@ -177,7 +177,7 @@ def test_an_even_step_settles_day_or_month(read, pattern):
 def test_day_or_month_is_asked_when_both_fit(read):
     days = pd.date_range("2024-03-01", periods=10)
     text = log(days.strftime("%d/%m/%Y"))
-    with pytest.raises(InputError, match="--dayfirst or --monthfirst"):
+    with pytest.raises(InputError, match="`dayfirst=True` or `dayfirst=False`"):
         read(text)
     assert_on(first := read(text, dayfirst=True), days)
     assert_on(read(text, like=as_table(first).settings), days)
@@ -234,7 +234,7 @@ def test_local_times_without_offsets(read):
     assert "Averaged 1 row with another at the same step." in as_table(read(text)).notes
     with pytest.raises(InputError, match="skip 2024-03-31 02:00"):
         read(log(pd.date_range("2024-03-31", periods=9, freq="h")), timezone=BERLIN)
-    with pytest.raises(InputError, match="--timezone"):
+    with pytest.raises(InputError, match="`timezone`"):
         read(text, timezone="Mars/Olympus")
 
 
@@ -317,7 +317,7 @@ def test_unreadable_times(read):
     assert np.flatnonzero(table.frame["x"].isna()).tolist() == [9]
     assert any("2024-02-31" in note for note in table.notes)
     text = log(HOURS.strftime("%Y~%m~%d~%H"))
-    with pytest.raises(InputError, match="--time none"):
+    with pytest.raises(InputError, match="`time='none'`"):
         read(text)
     assert read(text, time="none").index.tolist() == list(range(72))
     with pytest.raises(InputError, match="no column 'when'"):

@@ -64,7 +64,7 @@ def test_real_readings_that_look_like_markers_stay(values):
 
 def test_a_doubtful_marker_asks():
     frame = marked(noise(0, 150), -200)
-    with pytest.raises(InputError, match=r"--na -200 .* --keep -200"):
+    with pytest.raises(InputError, match=r"`na=-200` .* `keep=-200`"):
         as_table(frame)
     assert missing_rows(frame, na=-200) == SPOTS
     assert missing_rows(frame, keep=[-200]) == []
@@ -97,7 +97,7 @@ def test_a_logger_s_own_marker_is_asked_about(marker):
     frame = marked(noise(900, 5), marker)
     with pytest.raises(InputError, match="could be a reading") as raised:
         as_table(frame)
-    shown = str(raised.value).split("--na ")[1].split()[0]
+    shown = str(raised.value).split("`na=")[1].split("`")[0]
     assert missing_rows(frame, na=shown) == SPOTS
     assert missing_rows(frame, keep=[float(shown)]) == []
 
@@ -115,7 +115,7 @@ def test_named_markers_add_to_those_of_the_fit():
 
 
 def test_csv_gives_back_the_same_values(monkeypatch):
-    monkeypatch.setattr("cwt_ext.tables.export._BLOCK_CELLS", 10)
+    monkeypatch.setattr("cwt_ext.tables.io.export._BLOCK_CELLS", 10)
     frame = pd.DataFrame(
         {
             "time": pd.date_range("2021-10-31", periods=6, freq="h", tz="Europe/Berlin", unit="us"),

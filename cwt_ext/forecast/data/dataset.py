@@ -156,7 +156,7 @@ class Dataset:
         return self._centre[self._scaler[origins], None]
 
     def valid_range(self, name: str) -> list[float | None]:
-        return self.table.settings["valid"].get(name, [None, None])
+        return list(self.table.spec.valid.get(name, [None, None]))
 
     def trace(self, column: Column) -> Trace:
         """For text, the values are the labels' positions."""

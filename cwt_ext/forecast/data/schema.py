@@ -19,7 +19,7 @@ from cwt_ext.forecast.data.profile import Profile
 from cwt_ext.forecast.data.split import TRAIN, VALIDATION
 from cwt_ext.forecast.data.windows import WindowLayout
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.tables import Table, column_kind
+from cwt_ext.tables import Spec, Table, column_kind
 
 MOST_CHANNELS = 2_000
 _MOST_CATEGORIES = 32
@@ -72,13 +72,13 @@ class Schema:
     horizon: int
     season: int
     max_gap: int
-    reading: dict[str, Any]  # `Table.settings`
+    reading: Spec
     context: int = 1
     seasons: list[int] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
-        fields = dict(saved)
+        fields = dict(saved, reading=Spec.from_json(saved["reading"]))
         for role in ("targets", "past", "known"):
             fields[role] = [Column.from_json(column) for column in saved[role]]
         return cls(**fields)
@@ -89,15 +89,14 @@ class Schema:
         return (self.targets if self.horizon else []) + self.past + self.known
 
     @property
-    def future_reading(self) -> dict[str, Any]:
+    def future_reading(self) -> Spec:
         """How to read coming values of the known inputs, which may be one set for all series."""
-        used = [column.name for column in self.known]
-        return self.reading | {"used": used, "series_optional": True}
+        return self.reading.beside("future", (column.name for column in self.known))
 
     @property
-    def lab_reading(self) -> dict[str, Any]:
+    def lab_reading(self) -> Spec:
         """How to read laboratory values of the targets."""
-        return self.reading | {"used": [column.name for column in self.targets]}
+        return self.reading.beside("samples", (column.name for column in self.targets))
 
     @property
     def layout(self) -> WindowLayout:
@@ -125,7 +124,7 @@ def choose_schema(
 ) -> Schema:
     """Nothing here reads a test row."""
     frame = table.frame
-    drop = [name for name in drop if name in frame or name not in table.settings["clocks"]]
+    drop = [name for name in drop if name in frame or name not in table.spec.clocks]
     _check_roles(table, targets, known, drop)
     train = parts == TRAIN
     spans = {
@@ -177,7 +176,7 @@ def choose_schema(
         context=context,
         seasons=seasons,
         max_gap=_default_max_gap(window, first_target) if max_gap is None else max_gap,
-        reading=table.settings | {"used": list(columns)},
+        reading=table.spec.using(columns),
     )
     if not schema.inputs:
         raise InputError("horizon 0 estimates the target from other columns, and none is usable")
@@ -195,7 +194,7 @@ def missing_share(table: Table, names: Sequence[str]) -> np.ndarray:
 def require_columns(table: Table, names: Sequence[str], role: str) -> None:
     for name in names:
         if name not in table.columns:
-            if name in table.settings["clocks"]:
+            if name in table.spec.clocks:
                 raise InputError(f"{name!r} holds times, so it cannot be {role}")
             if "," in name and all(part in table.columns for part in name.split(",")):
                 raise InputError(f"{name!r} is not one column; repeat the option for each name")

@@ -61,10 +61,17 @@ def _place(lab: Table, data: Dataset) -> np.ndarray:
     names = [column.name for column in data.schema.targets]
     if not any(name in lab.columns for name in names):
         raise InputError(f"the lab values have no column {names[0]!r}")
+    grid, times = data.table.grid, lab.frame.index
+    kinds = {(each.dtype.kind == "M", not getattr(each, "tz", 0)) for each in (times, data.times)}
+    if len(kinds) > 1:
+        raise InputError("the lab values need times of the same kind as the table's")
     for series, span in data.table.spans.items():
         if (own := lab.spans.get(series)) is not None:
-            values = lab.frame.iloc[own].reindex(columns=names).reindex(data.times[span])
-            samples[span] = values.to_numpy(float)
+            # Each goes to the row at or just before it.
+            edges = data.times[span].append(grid.after(data.times[span][-1], 1))
+            rows = edges.searchsorted(times[own], "right") - 1
+            means = lab.frame.iloc[own].reindex(columns=names).astype(float).groupby(rows).mean()
+            samples[span] = means.reindex(range(len(edges) - 1))
     return samples
 
 

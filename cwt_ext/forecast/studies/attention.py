@@ -11,14 +11,14 @@ from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models.recurrent import Recurrent
 from cwt_ext.nn import TemporalPatternAttention
-from cwt_ext.tables import as_table
+from cwt_ext.tables import Source, as_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 def attention_weights(
-    forecaster: Forecaster, table: pd.DataFrame, *, last: int = 500, member: int = 0
+    forecaster: Forecaster, table: Source, *, last: int = 500, member: int = 0
 ) -> pd.DataFrame:
     """One network's weight, 0 to 1, on each hidden unit's history, at the table's `last` origins.
 

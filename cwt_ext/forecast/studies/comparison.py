@@ -13,6 +13,7 @@ from cwt_ext.forecast.report import Page
 from cwt_ext.forecast.studies.pages import comparison_page
 from cwt_ext.forecast.studies.runs import Scorer
 from cwt_ext.forecast.studies.study import Entry, Study
+from cwt_ext.tables import Source
 
 JUDGED = {"rmse": "Over all points", "large_change_rmse": "On the largest tenth of changes"}
 
@@ -33,7 +34,7 @@ class Comparison(Study):
 
     def __init__(
         self,
-        table: pd.DataFrame,
+        table: Source,
         target: Names,
         *,
         models: Sequence[str] = (),

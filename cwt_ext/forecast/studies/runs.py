@@ -20,7 +20,7 @@ from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.models.classical import Classical
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.tables import digest, local_time
+from cwt_ext.tables import Source, as_table, local_time
 
 Run = dict[str, Any]
 """`scores` and more, or `error` alone if the model could not do the task."""
@@ -34,9 +34,12 @@ _CURVE_POINTS = 120
 class Runner:
     """Runs models on one table. `roles` are the further arguments of `Forecaster.fit`."""
 
-    def __init__(self, table: pd.DataFrame, roles: dict[str, Any], scorer: Scorer | None) -> None:
-        self.table, self.roles, self.scorer = table, roles, scorer
-        self._task = [__version__, digest(table), table.attrs, roles]
+    def __init__(self, table: Source, roles: dict[str, Any], scorer: Scorer | None) -> None:
+        self.roles = {name: roles[name] for name in ("target", "known", "drop") if name in roles}
+        reading = {name: value for name, value in roles.items() if name not in self.roles}
+        self.table = as_table(table, **{"unused": roles.get("drop")} | reading)
+        self.scorer = scorer
+        self._task = [__version__, self.table.digest, self.table.settings, roles]
 
     def fingerprint(self, *details: Any) -> str:
         """It changes with the table, the task, the package's version and `details`."""

@@ -21,7 +21,7 @@ from cwt_ext.forecast.report.cells import SHOWN, cell
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.studies.runs import Run, Runner, Scorer
 from cwt_ext.forecast.training.ranks import Ranks
-from cwt_ext.tables import write_csv
+from cwt_ext.tables import Source, write_csv
 
 MOST_SEEDS = 1_000
 BARE = {"linear": False, "calendar": False, "members": 1}
@@ -64,7 +64,7 @@ class Study(ABC):
 
     def __init__(
         self,
-        table: pd.DataFrame,
+        table: Source,
         target: Names,
         seeds: int,
         bare: bool,

@@ -16,6 +16,7 @@ from cwt_ext.forecast.report import Page
 from cwt_ext.forecast.studies.pages import sweep_page
 from cwt_ext.forecast.studies.runs import Scorer
 from cwt_ext.forecast.studies.study import Entry, Study
+from cwt_ext.tables import Source
 
 _OF_ANY_MODEL = ("window", "calendar", "max_gap")
 _OF_NETWORKS = ("batch_size", "hidden", "members", "linear", "lr", "weight_decay", "clip", "epochs")
@@ -44,7 +45,7 @@ class Sweep(Study):
 
     def __init__(
         self,
-        table: pd.DataFrame,
+        table: Source,
         target: Names,
         *,
         vary: Mapping[str, Sequence[Any]] | None = None,

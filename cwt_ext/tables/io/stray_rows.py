@@ -1,4 +1,4 @@
-"""Rows among a file's readings that are not steps: blanks, comments, headers again and totals."""
+"""Rows among a file's readings that are not steps: comments, headers again and totals."""
 
 import re
 
@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from cwt_ext.errors import InputError, counted, quoted
-from cwt_ext.tables.cells import Columns, Text, mask
-from cwt_ext.tables.settings import Reading
+from cwt_ext.tables.cells import Text, mask
+from cwt_ext.tables.draft import Draft
 from cwt_ext.tables.spelling import MISSING, is_number, is_value
-from cwt_ext.tables.values import numbers_in
+from cwt_ext.tables.values.numbers import numbers_in
 
 _SUMMARY = re.compile(
     r"(?i)(?:grand |sub)?(?:totals?|totaal|sum(?:me|a)?|gesamt|mean|average|avg|mittelwert|median"
@@ -19,10 +19,11 @@ _COMMENTS = ("# ", "//", "$RT_")  # WinCC logs its own stops as readings of $RT_
 _FOOTER_ROWS = 20
 
 
-def without_stray_rows(columns: Columns, reading: Reading) -> Columns:
-    texts: dict[str, Text] = columns
+def drop_stray_rows(draft: Draft) -> None:
+    """Empty rows among the readings stay, since without times each is a step."""
+    texts: dict[str, Text] = draft.columns
     filled = sum(mask(text.is_valid()).astype(np.int16) for text in texts.values())
-    blank = np.asarray(filled == 0) if len(texts) > 1 else np.zeros(np.shape(filled), bool)
+    blank = np.asarray(filled == 0)
 
     def cells_of(row: int) -> list[str]:
         return [cell for text in texts.values() if (cell := text[int(row)].as_py()) is not None]
@@ -47,15 +48,13 @@ def without_stray_rows(columns: Columns, reading: Reading) -> Columns:
     if len(rows := rows[~stray[rows]]) > 4 and len(texts) > 1:
         stray[rows[-1]] = all(_ends_with_sum(text, rows) for text in texts.values())
 
-    if blank.any():
-        reading.note(f"Skipped {counted(blank.sum(), 'empty row')}.")
     if stray.any():
         examples = dict.fromkeys(cells_of(row)[0] for row in np.flatnonzero(stray)[:3])
         what = counted(stray.sum(), "comment, header or totals row")
-        reading.note(f"Skipped {what} among the readings: {quoted(examples)}.")
-    if (wanted := ~blank & ~stray).all():
-        return columns
-    return {name: texts.pop(name).filter(wanted) for name in list(texts)}
+        draft.note(f"Skipped {what} among the readings: {quoted(examples)}.")
+    stray[np.flatnonzero(~blank & ~stray).max(initial=-1) + 1 :] = True
+    if stray.any():
+        draft.keep_rows(~stray)
 
 
 def _check_order(texts: dict[str, Text], headers: np.ndarray) -> None:

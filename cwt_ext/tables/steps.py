@@ -43,13 +43,13 @@ class Grid:
     """One step is `count` units.
 
     Seconds are elapsed time. Days follow the local clock through daylight saving. Weekdays are
-    the days of `weekmask`, which starts on Monday. Months fall on `day`, or on the last day of a
-    shorter month. Rows are plain numbers.
+    the days of `weekmask`, which starts on Monday. Months fall on `days`, or on the last day of a
+    shorter month; with two of them, `count` is a half. Rows are plain numbers.
     """
 
     unit: Unit = "row"
     count: float = 1
-    day: int = 1
+    days: tuple[int, ...] = (1,)
     weekmask: str = "1111100"
 
     @classmethod
@@ -61,8 +61,8 @@ class Grid:
                 if unit == "second" and count > 3600 and 86400 % count * (count % 86400) == 0:
                     unit, count = "day", count / 86400
                 if count >= 0.001 and (unit != "month" or count.is_integer()):
-                    return cls(unit, count, day=MONTH_END if step.endswith("E") else 1)
-        raise InputError(f"--resample {step!r} is not a step like 15min, 1h, 1D, 1W or 1MS.")
+                    return cls(unit, count, (MONTH_END if step.endswith("E") else 1,))
+        raise InputError(f"`resample` is a step like 15min, 1h, 1D, 1W or 1MS, not {step!r}.")
 
     @property
     def step_seconds(self) -> float | None:
@@ -74,11 +74,13 @@ class Grid:
         """One step, on the scale of `ticks`."""
         if self.unit in ("second", "day"):
             return round(self.count * _SECONDS[self.unit] * SECOND)
-        return self.count if self.count % 1 else int(self.count)
+        return self.count if self.unit == "row" and self.count % 1 else max(int(self.count), 1)
 
     def __str__(self) -> str:
+        if len(self.days) > 1:
+            return f"{len(self.days)} times a month"
         if self.unit == "month":
-            return counted(self.count, "month") + (", at its end" if self.day == MONTH_END else "")
+            return counted(self.count, "month") + ", at its end" * (MONTH_END in self.days)
         if self.unit == "weekday":
             return "1 working day"
         if self.step_seconds is None:
@@ -90,16 +92,15 @@ class Grid:
 
     def ticks(self, times: pd.Index) -> np.ndarray:
         """The times on a scale along which the grid is even."""
-        if not isinstance(times, pd.DatetimeIndex):
-            return times.to_numpy()
-        if self.unit == "second":
-            return microseconds(times)
+        if self.unit == "second" or not isinstance(times, pd.DatetimeIndex):
+            return ticks_of(times)
         wall = microseconds(times.tz_localize(None) if times.tz else times)
         if self.unit == "day":
             return wall
         days = (wall // DAY).view("datetime64[D]")
         if self.unit == "month":
-            return days.astype("datetime64[M]").view(np.int64)
+            within = np.searchsorted(self.days[1:], _days_of_month(times), "right")
+            return days.astype("datetime64[M]").view(np.int64) * len(self.days) + within
         return np.busday_count(self._first_weekday(), days, self.weekmask)
 
     def times(self, ticks: np.ndarray, example: Any) -> pd.Index:
@@ -128,8 +129,18 @@ class Grid:
     def _days(self, ticks: np.ndarray) -> np.ndarray:
         if self.unit == "weekday":
             return np.busday_offset(self._first_weekday(), ticks, weekmask=self.weekmask)
-        first, following = ((ticks + n).astype("datetime64[M]").astype("M8[D]") for n in (0, 1))
-        return np.minimum(first + (self.day - 1), following - 1)
+        months, within = np.divmod(ticks, len(self.days))
+        first, following = ((months + n).astype("datetime64[M]").astype("M8[D]") for n in (0, 1))
+        return np.minimum(first + np.array(self.days)[within] - 1, following - 1)
+
+
+def _days_of_month(times: pd.DatetimeIndex) -> np.ndarray:
+    return np.where(times.day == times.days_in_month, MONTH_END, times.day)
+
+
+def ticks_of(times: pd.Index) -> np.ndarray:
+    """Microseconds, or the plain numbers."""
+    return microseconds(times) if isinstance(times, pd.DatetimeIndex) else times.to_numpy()
 
 
 def local_time(times: pd.Index) -> pd.DatetimeIndex | None:
@@ -157,23 +168,31 @@ def steps_between(ticks: np.ndarray, series: np.ndarray | None) -> np.ndarray:
     return steps[(steps > 0) if series is None else (steps > 0) & (series[1:] == series[:-1])]
 
 
-def infer_grid(times: pd.Index, series: np.ndarray | None = None) -> Grid | None:
-    """The grid that sorted times follow, or None if no series has two of them."""
-    steps = steps_between(Grid("second").ticks(times), series)
+def infer_grid(times: pd.Index, series: np.ndarray | None, sparse: bool = False) -> Grid | None:
+    """The grid that sorted times follow, or None if no series has two of them.
+
+    If they are `sparse`, its step is the longest that all lie on, however rare it is.
+    """
+    steps = steps_between(ticks_of(times), series)
     if not len(steps):
         return None
     if not isinstance(times, pd.DatetimeIndex):
-        step, share = commonest(steps.round(9))
+        step, share = (steps.min().item(), 1) if sparse else commonest(steps.round(9))
         return Grid("row", (step if share >= 0.2 else float(f"{np.median(steps):.2g}")) or 1e-9)
-    step = _usual_step(steps)
-    if step >= 27 * DAY and (monthly := _monthly(times, series, steps)):
+    usual = (lambda steps: int(np.gcd.reduce(steps))) if sparse else _usual_step
+    step, least = usual(steps), steps.min() if sparse else 0
+    if max(step, least) >= 27 * DAY and (monthly := _monthly(times, series, steps, sparse)):
         return monthly
-    if step < 2 * 3600 * SECOND:
+    if max(step, least) >= 7 * DAY:
+        days = np.unique(_days_of_month(times)).tolist()
+        if len(days) in (2, 3) and len(steps) >= 3 * len(days) and min(np.diff(days)) > 7:
+            return Grid("month", 1 / len(days), tuple(days))
+    if max(step, least) < 2 * 3600 * SECOND:
         return Grid("second", step / SECOND)
     wall_steps = steps_between(Grid("day").ticks(times), series)
-    wall_step = _usual_step(wall_steps) if len(wall_steps) else step
+    wall_step = usual(wall_steps) if len(wall_steps) else step
     advantage = (wall_steps % wall_step == 0).sum() - (steps % step == 0).sum()
-    if advantage < 0 or (advantage == 0 and step % DAY):
+    if advantage < 0 or (advantage == 0 and step % DAY and wall_step <= step):
         return Grid("second", step / SECOND)
     working_days = wall_step % DAY == 0 and wall_step <= 3 * DAY and _working_days(times)
     return working_days or Grid("day", wall_step / DAY)
@@ -194,7 +213,9 @@ def _usual_step(steps: np.ndarray) -> int:
     return nearest
 
 
-def _monthly(times: pd.DatetimeIndex, series: np.ndarray | None, steps: np.ndarray) -> Grid | None:
+def _monthly(
+    times: pd.DatetimeIndex, series: np.ndarray | None, steps: np.ndarray, sparse: bool
+) -> Grid | None:
     months = steps_between(Grid("month").ticks(times), series)
     if len(months) < 0.95 * len(steps):
         return None
@@ -207,7 +228,7 @@ def _monthly(times: pd.DatetimeIndex, series: np.ndarray | None, steps: np.ndarr
         if commonest(steps)[1] > 0.9 or np.ptp(days) > 6:
             return None  # every four weeks, say
         day = MONTH_END if left.max() <= 4 else day  # the last or first working day
-    return Grid("month", commonest(months)[0], day=day)
+    return Grid("month", int(np.gcd.reduce(months)) if sparse else commonest(months)[0], (day,))
 
 
 def _working_days(times: pd.DatetimeIndex) -> Grid | None:

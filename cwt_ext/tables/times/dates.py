@@ -9,11 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import Text, distinct, mask, sample
-from cwt_ext.tables.grid import DAY, SECOND, infer_grid
-from cwt_ext.tables.settings import Reading
 from cwt_ext.tables.spelling import CLOCK, DATE_AND_CLOCK, DATE_LAST, MONTHS
+from cwt_ext.tables.steps import DAY, SECOND, infer_grid
 
 NOT_A_TIME = np.iinfo(np.int64).min
 
@@ -29,37 +27,51 @@ _ZONE_HOURS = {
 Stamps = tuple[np.ndarray, np.ndarray]
 
 
-def parse_times(name: str, dates: Text, clocks: Stamps | None, reading: Reading) -> Stamps:
-    """Dates with their own times of day, or with `clocks` from other columns."""
+def parse_dates(dates: Text, clocks: Stamps | None, order: str | None) -> tuple[Stamps, bool]:
+    """Dates with their own times of day or with `clocks`, and whether any were swapped back."""
     try:
         dates[:100].cast(pa.timestamp("us"))  # a cast that fails on many cells is slow to say so
-        iso = dates.cast(pa.timestamp("us")).to_numpy().view(np.int64)
-        return plus(iso, clocks)
+        return plus(dates.cast(pa.timestamp("us")).to_numpy().view(np.int64), clocks), False
     except pa.ArrowInvalid:
-        pass
+        codes, fields, clock = split_dates(dates)
+    clocks = clocks or parse_clocks(pc.if_else(mask(pc.equal(clock, "")), "0:00", clock))
+    days = midnights(fields, order)
+    stamps, swapped = plus(days[codes], clocks), _unswapped(fields, days)
+    if swapped is None or evenness(mended := plus(swapped[codes], clocks)) <= evenness(stamps):
+        return stamps, False
+    return mended, True
+
+
+def split_dates(dates: Text) -> tuple[np.ndarray, list[list[str]], Text]:
+    """Each cell's position among the distinct dates, their fields, and each cell's time of day."""
     some = sample(dates, 5)
     for pattern, replacement in DATE_LAST:
         if any(re.match(pattern, cell) for cell in some):
             dates = pc.replace_substring_regex(dates, pattern, replacement)
     parts = pc.extract_regex(dates, DATE_AND_CLOCK)
     codes, cells = distinct(pc.struct_field(parts, "date"))
-    if clocks is None:
-        clock = pc.struct_field(parts, "clock")
-        clocks = parse_clocks(pc.if_else(mask(pc.equal(clock, "")), "0:00", clock))
+    return codes, [*map(_fields, cells)], pc.struct_field(parts, "clock")
 
-    fields = [_fields(cell) for cell in cells]
-    readings = {
-        order: np.array([*(_midnight(date, order) for date in fields), NOT_A_TIME])
-        for order in ("dmy", "mdy", "ymd")
-    }
-    order = _choose_order(name, cells, readings, codes, clocks, reading)
-    days = readings[order]
-    stamps = plus(days[codes], clocks)
-    swapped = _unswapped(fields, days)
-    if swapped is None or _evenness(mended := plus(swapped[codes], clocks)) <= _evenness(stamps):
-        return stamps
-    reading.note(f"In {name!r}, swapped back days and months that a spreadsheet had mixed up.")
-    return mended
+
+def midnights(fields: list[list[str]], order: str | None) -> np.ndarray:
+    """With one more at the end, for the empty cells."""
+    return np.array([*(_midnight(date, order) for date in fields), NOT_A_TIME])
+
+
+def in_format(text: Text, pattern: str) -> Stamps:
+    codes, cells = distinct(text)
+    if "%V" in pattern and not re.search("%[uwaA]", pattern):  # a week is known by its Monday
+        cells, pattern = [f"{cell} 1" for cell in cells], f"{pattern} %u"
+
+    def parsed(pattern: str, exact: bool) -> np.ndarray:
+        times = pd.to_datetime([*cells, ""], format=pattern, exact=exact, utc=True, errors="coerce")
+        return times.as_unit("us").asi8[codes]
+
+    utc = parsed(pattern, exact=True)
+    if not re.search("%[zZ]", pattern):
+        return plus(utc, None)
+    wall = np.where(utc == NOT_A_TIME, utc, parsed(re.sub("%[zZ].*", "", pattern), exact=False))
+    return wall, (wall - utc) / SECOND
 
 
 def _unswapped(fields: list[list[str]], days: np.ndarray) -> np.ndarray | None:
@@ -78,11 +90,11 @@ def _unswapped(fields: list[list[str]], days: np.ndarray) -> np.ndarray | None:
     return days
 
 
-def _evenness(stamps: Stamps) -> float:
+def evenness(stamps: Stamps) -> float:
     """The share of their grid that the times fill."""
     known = np.unique(stamps[0][stamps[0] != NOT_A_TIME])
     times = pd.DatetimeIndex(known.view("datetime64[us]"))
-    grid = infer_grid(times)
+    grid = infer_grid(times, None)
     return 1 if grid is None else len(times) / (np.ptp(grid.ticks(times)) / grid.stride + 1)
 
 
@@ -109,7 +121,7 @@ def _fields(date: str) -> list[str]:
     return re.findall(r"q\d|\d+|[a-zà-ÿ]{3,}", date.lower())
 
 
-def _midnight(fields: list[str], order: str) -> int:
+def _midnight(fields: list[str], order: str | None) -> int:
     """`order` applies only where the fields leave it open."""
     numbers = [field for field in fields if field.isdigit()]
     if len(numbers) < len(fields):
@@ -122,7 +134,9 @@ def _midnight(fields: list[str], order: str) -> int:
         (month, year), day = sorted(numbers, key=len), "1"
     else:
         order = "ymd" if len(numbers[0]) == 4 else order
-        year, month, day = (numbers[order.index(letter)] for letter in "ymd")
+        if order is None and int(numbers[0]) != int(numbers[1]):
+            return NOT_A_TIME
+        year, month, day = (numbers[(order or "dmy").index(letter)] for letter in "ymd")
     try:
         date = dt.date(int(year) if len(year) == 4 else full_year(int(year)), int(month), int(day))
         return (date.toordinal() - _EPOCH) * DAY
@@ -134,49 +148,6 @@ def full_year(two_digits: Any) -> Any:
     """The latest such year that is at most ten years off."""
     latest = dt.date.today().year + 10
     return latest - (latest - two_digits) % 100
-
-
-def _choose_order(
-    name: str,
-    cells: list[str],
-    readings: dict[str, np.ndarray],
-    codes: np.ndarray,
-    clocks: Stamps,
-    reading: Reading,
-) -> str:
-    """The order in which all dates exist; failing that, the only one that gives an even step."""
-    differing = np.flatnonzero(readings["dmy"] != readings["mdy"])
-    if not len(differing) and (readings["dmy"] == readings["ymd"]).all():
-        return "dmy"
-    if "dayfirst" in reading.given:
-        return "dmy" if reading.given["dayfirst"] else "mdy"
-
-    def span(order: str) -> int:
-        days = readings[order][readings[order] != NOT_A_TIME]
-        return int(np.ptp(days)) if len(days) else 0
-
-    valid = {order: (days != NOT_A_TIME).sum() for order, days in readings.items()}
-    orders = [order for order in ("dmy", "mdy") if valid[order] == max(valid.values())]
-    # A two-digit year comes first only if it is the field that stays put.
-    if valid["ymd"] == max(valid.values()) and all(span("ymd") * 10 < span(o) for o in orders):
-        reading.note("Dates are read year first.")
-        return "ymd"
-    if len(orders) == 2 and len(differing):
-        if reading.earlier("dayfirst") is not None:
-            return "dmy" if reading.earlier("dayfirst") else "mdy"
-        (low, _), (high, best) = sorted(
-            (_evenness(plus(readings[order][codes], clocks)), order) for order in orders
-        )
-        if high < 1.5 * low or high < 0.3:
-            raise InputError(
-                f"In column {name!r}, {cells[differing[0]]!r} could have the day or the month "
-                "first, and no other row settles it. Pass --dayfirst or --monthfirst."
-            )
-        orders = [best]
-    if len(differing):
-        reading.settled["dayfirst"] = orders[0] == "dmy"
-        reading.note(f"Dates are read {'day' if orders[0] == 'dmy' else 'month'} first.")
-    return orders[0]
 
 
 def parse_clocks(text: Text, longest: float = 24) -> Stamps:

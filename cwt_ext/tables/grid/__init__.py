@@ -1,0 +1,1 @@
+"""Rows to series, and to their places on a regular grid."""

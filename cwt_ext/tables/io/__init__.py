@@ -1,0 +1,1 @@
+"""A file to columns of text, and a frame to CSV."""

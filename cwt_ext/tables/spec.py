@@ -1,0 +1,197 @@
+"""Every decision about how a table is read, and the options that make them."""
+
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypedDict
+
+from cwt_ext.errors import InputError, quoted
+from cwt_ext.tables.steps import Grid
+
+Range = tuple[float | None, float | None]
+Names = tuple[str, ...]
+Aggregate = Literal["mean", "sum", "last"]
+Kind = Literal["decimal point", "decimal comma", "boolean", "text"]
+
+_CHOICES = {"decimal": ".,", "absent": ("missing", "zero"), "aggregate": ("mean", "sum", "last")}
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `as_table` and `read_table`; docs/files.md explains each."""
+
+    encoding: str | None
+    sheet: str | int | None
+    sep: str | None
+    skip_rows: int | None
+    header: int | None
+    time: str | Sequence[str] | None
+    time_format: str | None
+    dayfirst: bool | None
+    timezone: str | None
+    series: str | Sequence[str] | None
+    pivot: str | None
+    decimal: str | None
+    na: Iterable[str | float] | str | float | None
+    keep: Iterable[float] | float | None
+    valid: Mapping[str, Range] | None
+    resample: str | None
+    aggregate: Aggregate | None
+    absent: Literal["missing", "zero"] | None
+    unused: Iterable[str] | str | None
+    like: "Spec | Mapping[str, Any] | None"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Options, and what was inferred where they left it open. A saved model keeps one."""
+
+    encoding: str | None = None
+    sheet: str | int | None = None
+    sep: str | None = None
+    skip_rows: int | None = None
+    header: int | None = None
+    names: Names = ()  # as the header has them: empty or repeated too
+    start: int = 0  # the number of lines above the readings
+
+    time: Names | None = None  # empty if told that there is none, as is `series`
+    time_roles: Mapping[str, str] = field(default_factory=dict)
+    time_format: str | None = None
+    date_order: str | None = None  # dmy, mdy or ymd
+    periods: int | None = None  # in a day, where they are numbered
+    first_period: int = 1
+    clocks: Names = ()  # all columns of times, which the table leaves out
+    timezone: str | None = None
+
+    series: Names | None = None
+    pivot: str | None = None
+    pivoted: Names = ()  # the columns that hold the tags' readings
+
+    decimal: str | None = None
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    na: Names = ()
+    keep: Names = ()
+    valid: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
+    markers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # marker or reading
+
+    resample: str | None = None
+    aggregate: Aggregate | None = None
+    absent: str | None = None
+    grid: Grid | None = None
+
+    told: Names = ()  # the fields that options set
+    unused: Names = ()
+    used: Names | None = None  # the columns that a model reads
+    # Future values may be one set for all series, and samples keep their own times.
+    purpose: Literal["history", "future", "samples"] = "history"
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
+        saved = saved if "told" in saved else _from_format_1(saved)
+        fields = _frozen(saved, cls)
+        return cls(**fields | {"grid": saved["grid"] and Grid(**_frozen(saved["grid"], Grid))})
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"grid": self.grid and dict(vars(self.grid))}
+
+    def with_options(self, given: Mapping[str, Any]) -> Self:
+        """`na`, `keep` and `valid` add to the earlier ones; the rest take their place."""
+        changes = {**given, "valid": {**self.valid, **given.get("valid", {})}}
+        for name, opposite in (("na", "keep"), ("keep", "na")):
+            revoked = set(as_numbers(given.get(opposite, ())))
+            earlier = [cell for cell in getattr(self, name) if not revoked & {*as_numbers([cell])}]
+            changes[name] = tuple(dict.fromkeys([*earlier, *given.get(name, ())]))
+        return replace(self, **changes, told=tuple(sorted({*self.told, *given})))
+
+    def using(self, columns: Iterable[str] | None) -> Self:
+        return replace(self, used=None if columns is None else tuple(columns))
+
+    def beside(self, purpose: Literal["future", "samples"], columns: Iterable[str]) -> Self:
+        """For a second file, which has a layout of its own."""
+        told = tuple(name for name in self.told if name not in ("sep", "skip_rows", "header"))
+        return replace(self.using(columns), told=told, names=(), absent="missing", purpose=purpose)
+
+    def option(self, name: str) -> Any:
+        """A field if it was told. What was only inferred of a layout is inferred for each file."""
+        return getattr(self, name) if name in self.told else None
+
+    @property
+    def is_new(self) -> bool:
+        """Whether this is a first reading. Later ones keep its answers and ask less."""
+        return self.grid is None
+
+    def uses(self, column: str) -> bool:
+        """A doubt about a column that nobody reads is no reason to stop."""
+        return column not in self.unused if self.used is None else column in self.used
+
+
+def _frozen(saved: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    known = saved.keys() & kind.__dataclass_fields__
+    return {n: tuple(saved[n]) if isinstance(saved[n], list) else saved[n] for n in known}
+
+
+def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
+    new = dict(old, kinds=dict.fromkeys(old["text"], "text"))
+    new["grid"] = old["grid"] | {"days": [old["grid"]["day"]]}
+    new["series"] = [old["series"]] if old["series"] else [] if old["one_series"] else None
+    if [name.lower() for name in old.get("time", ())] == ["none"]:
+        new["time"] = []
+    if "dayfirst" in old:
+        new["date_order"] = "dmy" if old["dayfirst"] else "mdy"
+    names = [*old.get("used", ()), *old.get("unused", ())]
+    if any(f"{name}.1" in names for name in names):
+        new["header"] = 1  # repeats were numbered, not named after a second header row
+    new["told"] = [name for name in ("encoding", "header", "timezone") if new.get(name)]
+    return new | {"timezone": old.get("timezone") or old.get("zone")}
+
+
+def as_numbers(cells: Iterable[str]) -> list[float]:
+    found = []
+    for cell in cells:
+        try:
+            found.append(float(cell.replace(",", ".")))
+        except ValueError:
+            continue  # a word, which is dealt with as text
+    return found
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were set, as fields of the spec."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise TypeError(f"Unknown option {min(unknown)!r}; the options are {known}.")
+    given = {name: value for name, value in options.items() if value is not None and name != "like"}
+    for name, value in list(given.items()):
+        if name in ("time", "series", "na", "keep", "unused"):
+            several = isinstance(value, Iterable) and not isinstance(value, str)
+            given[name] = value = tuple(str(v).strip() for v in (value if several else [value]))
+            if not value:
+                del given[name]
+            elif name in ("time", "series") and [each.lower() for each in value] == ["none"]:
+                given[name] = ()
+        elif name in ("pivot", "resample", "timezone"):
+            given[name] = str(value).strip()
+        elif name in _CHOICES and value not in tuple(_CHOICES[name]):
+            raise InputError(f"`{name}` is one of {quoted(_CHOICES[name])}, not {value!r}.")
+        elif name in ("skip_rows", "header") and not (isinstance(value, int) and 0 <= value < 1e9):
+            raise InputError(f"`{name}` is a number of rows, not {value!r}.")
+    if "sep" in given:
+        given["sep"] = sep = {r"\t": "\t", "tab": "\t"}.get(given["sep"], str(given["sep"]))
+        if len(sep) != 1 or not sep.isascii() or sep in '"\r\n\0':
+            raise InputError(f"`sep` is one character, such as ';' or ' ', or 'tab'; not {sep!r}.")
+    if "dayfirst" in given:
+        given["date_order"] = "dmy" if given.pop("dayfirst") else "mdy"
+    if "valid" in given:
+        given["valid"] = {str(name): _limits(name, pair) for name, pair in given["valid"].items()}
+    return given
+
+
+def _limits(column: str, pair: Any) -> list[float | None]:
+    if isinstance(pair, Sequence) and len(pair) == 2:
+        low = -math.inf if pair[0] is None else pair[0]
+        high = math.inf if pair[1] is None else pair[1]
+        real = isinstance(low, numbers.Real) and isinstance(high, numbers.Real)
+        if real and float(low) <= float(high):
+            return [float(limit) if math.isfinite(limit) else None for limit in (low, high)]
+    raise InputError(f"The valid range of {column!r} must be (low, high), not {pair!r}.")

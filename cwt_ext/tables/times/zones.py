@@ -1,0 +1,111 @@
+"""The local time zone: from the offsets in a file, and from clock times to instants."""
+
+import datetime as dt
+import zoneinfo
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from cwt_ext.errors import InputError, counted
+from cwt_ext.tables.cells import as_text, distinct, sample, select
+from cwt_ext.tables.draft import Draft
+from cwt_ext.tables.spec import Spec
+from cwt_ext.tables.spelling import is_number
+
+# Tried first, so that offsets get a name people know.
+_COMMON = {
+    "Europe": "Berlin London Athens",
+    "America": "New_York Chicago Denver Los_Angeles Halifax Santiago",
+    "Australia": "Sydney Adelaide",
+    "Pacific": "Auckland",
+}
+
+
+def infer(draft: Draft, spec: Spec) -> Spec:
+    """The zone that the user named, or that the model was fitted in, or else the table's own."""
+    fitted = spec.timezone if "like" in draft.given else None
+    is_named = "timezone" in draft.given or (fitted and "timezone" in spec.told)
+    if is_named or not isinstance(draft.times, pd.DatetimeIndex):
+        return spec
+    own = _name_of(draft.times) if draft.offsets is None else _zone_of(draft.offsets, draft)
+    # A model fitted in one season knows only that season's offset.
+    if fitted and (own in (None, "UTC") or not fitted.startswith("UTC")):
+        return spec
+    if own == "UTC" and spec.is_new:
+        draft.note("Times are in UTC; with `timezone`, calendar inputs follow the local clock.")
+    return replace(spec, timezone=own)
+
+
+def _zone_of(offsets: np.ndarray, draft: Draft) -> str:
+    """A zone that shows the same clock times, so that the grid can go on in it."""
+    levels, counts = np.unique(offsets, return_counts=True)
+    usual = str(dt.timezone(dt.timedelta(seconds=int(levels[counts.argmax()]))))
+    if len(levels) == 1:
+        return usual
+    utc, order = draft.times, np.argsort(draft.times.asi8, kind="stable")
+    wall = utc.tz_localize(None) + offsets.astype("timedelta64[s]")
+    changes = np.flatnonzero(np.diff(offsets[order]))[:200]
+    probes = order[np.unique([*changes, *(changes + 1), 0, len(order) - 1])]
+    moments = list(zip(utc[probes].to_pydatetime(), offsets[probes].tolist(), strict=True))
+    for name in _zone_names():
+        zone = zoneinfo.ZoneInfo(name)
+        shown = (t.astimezone(zone).utcoffset() == dt.timedelta(seconds=s) for t, s in moments)
+        if all(shown) and (utc.tz_convert(zone).tz_localize(None) == wall).all():
+            draft.note(f"The offsets change as they do in {name}, so its clock is local time.")
+            return name
+    draft.note(f"No zone has these offsets, so local time is {usual}; see `timezone`.")
+    return usual
+
+
+def _zone_names() -> Iterator[str]:
+    yield from (f"{area}/{city}" for area, cities in _COMMON.items() for city in cities.split())
+    yield from sorted(name for name in zoneinfo.available_timezones() if "/" in name)
+
+
+def _name_of(times: pd.DatetimeIndex) -> str | None:
+    if times.tz is None:
+        return None
+    fixed = times.tz.utcoffset(None)
+    named = getattr(times.tz, "key", None) or getattr(times.tz, "zone", None)
+    return named or (None if fixed is None else str(dt.timezone(fixed)))
+
+
+def zone_named(name: str) -> dt.tzinfo | None:
+    try:
+        return pd.Timestamp(0, tz=name).tz
+    except (KeyError, ValueError, OSError, TypeError):
+        raise InputError(f"`timezone` is a zone like Europe/Berlin, not {name!r}.") from None
+
+
+def apply(draft: Draft, spec: Spec) -> None:
+    """In the hour that happens twice, the first row to show a clock time is summer time."""
+    wall = draft.times
+    if (
+        not isinstance(wall, pd.DatetimeIndex)
+        or not spec.timezone
+        or spec.timezone == _name_of(wall)
+    ):
+        return
+    zone = zone_named(spec.timezone)
+    if wall.tz:
+        draft.times = wall.tz_convert(zone)
+        return
+    keys = [
+        draft.columns[key] for key in (*(spec.series or ()), spec.pivot) if key in draft.columns
+    ]
+    same_time = pd.Series(wall).groupby([wall.asi8, *(distinct(as_text(key))[0] for key in keys)])
+    repeat, repeats = same_time.cumcount().to_numpy(), same_time.transform("size").to_numpy()
+    summer = repeat >= repeats // 2 if wall[0] > wall[-1] else repeat < (repeats + 1) // 2
+    draft.times = wall.tz_localize(zone, ambiguous=summer, nonexistent="NaT")
+    if (skipped := draft.times.isna()).any():
+        held = (sample(as_text(select(cells, skipped)), 30) for cells in draft.columns.values())
+        if any(is_number(cell) for cells in held for cell in cells):
+            raise InputError(
+                f"The clocks of {zone} skip {wall[skipped][0]}, yet the table has "
+                f"{counted(skipped.sum(), 'such time')}. If the logger ignores daylight saving, "
+                "give its offset instead, as in `timezone='UTC+01:00'`."
+            )
+        draft.note(f"Left out {counted(skipped.sum(), 'empty row')} at times that the clocks skip.")
+        draft.keep_rows(~skipped)
