@@ -179,7 +179,7 @@ class Forecaster:
         frame = forecast_frame(data, origins, outcome, scored=False)
         if frame.empty:
             remarks.append("no time in the horizon ever has a reading, so there is no forecast")
-        warn(outcome.flags, remarks)
+        warn(data, outcome.flags, remarks)
         return frame
 
     def backtest(self, table: Source, *, lab: Source | None = None) -> pd.DataFrame:

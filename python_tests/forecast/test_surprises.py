@@ -40,7 +40,7 @@ def model(request):
 @pytest.mark.parametrize(("column", "size"), [("y", 8), ("y", -100), ("y", 1e4), ("feed", -50)])
 def test_a_step_is_not_forecast_to_reverse(model, column, size):
     result = after_event(model, changed(steady(), column, lambda _: size))
-    assert rmse(result) < (0.65 if column == "y" else 0.75) * rmse(result, "persistence")
+    assert rmse(result) < 0.65 * rmse(result, "persistence")
 
 
 @pytest.mark.parametrize("rows", [5, 20])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cwt_ext.forecast.data.profile import GLITCH, Profile
-from cwt_ext.forecast.data.rows import last_marked, rolling_max, rolling_span
+from cwt_ext.forecast.data.rows import count_marked, last_marked, rolling_max, rolling_span
 from cwt_ext.forecast.data.trace import Trace
 
 # In widths of the training range: a reading is doubted, no longer believed, and of no use.
@@ -111,20 +111,22 @@ def check_numbers(
     leaps = faulty & outside & (role == "past")
     shift, moves = None, leaps != leaps[trace.before]
     if role != "known":
-        first = rows - window + 1
-        if role == "targets":  # a jump matters for as long as it keeps the target out of range
-            first = np.minimum(first, np.where(outside, inside, first))
-        version, is_old = values, missing
-        if held is not None and role == "past":
-            version, is_old = held, doubted
-        shift = _shift(version, trace, profile, is_old, first.clip(trace.start), window, role)
+        # Jumps count from the last plausible reading, or the end of a fault would pass for one.
+        first = (rows - window + 1).clip(trace.start)
+        first = np.minimum(inside[first], np.where(frozen, since, rows)[first]).clip(trace.start)
+        shift = _shift(values, trace, profile, missing, first, window, role)
     if shift is not None:
         moves |= shift.jumps | (shift.is_flat > shift.is_flat[trace.before])
+        if role == "past" and held is not None:  # a sensor that keeps jumping is of no use
+            erratic = count_marked(shift.jumps, first, rows) > 2
+            shift.applies[erratic & (last_marked(leaps) >= first)] = False
     marks = {"out_of_range": outside, "missing": missing, "frozen": frozen}
     marks = {kind: rows for kind, rows in marks.items() if rows.any()}
     if not marks and shift is None:
         return None
     age = np.where(doubted, trace.age(since), 0).astype(np.float32)
+    if shift is not None:  # a jump hides the ordinary change of its row
+        age = np.maximum(age, shift.applies)
     return Finding(name, role, channel, marks, age, values, 0, profile, held, faulty, shift, moves)
 
 

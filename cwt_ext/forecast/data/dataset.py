@@ -125,6 +125,10 @@ class Dataset:
         some = np.any([is_open(self.table, column.closed) for column in self.schema.inputs], axis=0)
         return self._rows[(self._rows - self.start >= self.schema.window - 1) & ~self.stale & some]
 
+    def new_labels(self, name: str) -> list[str]:
+        (column,) = (column for column in self.schema.inputs if column.name == name)
+        return list(map(_as_text, pd.unique(self.table.columns[name][self._values(column) == -1])))
+
     def refuse_hopeless(self) -> None:
         """An input without a single plausible reading is in another unit, or another column."""
         for finding in self.findings.columns:
@@ -165,7 +169,10 @@ class Dataset:
         if not column.categories:
             centre, scale = np.array([column.centre, column.scale])[:, self._scaler]
             values, zero = _limited((values - centre) / scale), -centre / scale
-        return Trace(readings, values, zero, self.start, is_open(self.table, column.closed))
+        due = is_open(self.table, column.closed)
+        if column not in self.schema.known:  # the last horizon is in no window, and may be to come
+            due &= self._rows + self.schema.horizon < self.stop
+        return Trace(readings, values, zero, self.start, due)
 
     def unscaled(self, forecast: Tensor, origins: np.ndarray) -> np.ndarray:
         """From a model's output to the table's units: (origins, steps, targets)."""

@@ -78,6 +78,20 @@ class Profile:
         lags = np.append(0, 2 ** np.arange(len(self.spreads)))
         return np.sqrt(np.interp(ages, lags, np.square([0, *self.spreads])))
 
+    def paths(self, rows: int, count: int) -> np.ndarray:
+        """Ways of moving away from a value: (count, rows + 1).
+
+        They are the principal components of such moves, dealt out in turn, so the squares of a
+        linear model's responses to them add up to about its variance under real moves.
+        """
+        lags = np.arange(rows + 1)
+        variance = self.spread(lags) ** 2
+        covariance = (variance + variance[:, None] - variance[np.abs(lags - lags[:, None])]) / 2
+        sizes, components = np.linalg.eigh(covariance)
+        components *= np.sqrt(sizes.clip(0)) * np.where(components[1] < 0, -1, 1)
+        components *= np.random.default_rng(0).choice([-1, 1], len(lags))
+        return np.stack([components[:, turn::count].sum(axis=1) for turn in range(count)])
+
 
 def _runs(trace: Trace, read: np.ndarray) -> tuple[int, list[float], int]:
     """Frozen sensors occur in training rows too, so the limit is a quantile of the runs."""

@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from cwt_ext.errors import ForecastWarning
+from cwt_ext.errors import ForecastWarning, quoted
+from cwt_ext.forecast.data.dataset import Dataset
 
 _MEANINGS = {
     "out_of_range": "outside the training range",
@@ -16,6 +17,7 @@ _MEANINGS = {
     "stale": "the table goes on long after this origin",
 }
 _MOST_NAMED = 6
+_UNFLAGGED = pd.CategoricalDtype(pd.Index([""]))
 
 
 def flag_labels(flags: dict[str, np.ndarray], origins: int) -> pd.Categorical:
@@ -30,17 +32,15 @@ def flag_labels(flags: dict[str, np.ndarray], origins: int) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, pd.Index(["", *(";".join(names[s]) for s in sets)]))
 
 
-def warn(flags: dict[str, np.ndarray], remarks: list[str]) -> None:
+def warn(data: Dataset, flags: dict[str, np.ndarray], remarks: list[str]) -> None:
     """One warning for all that is doubtful about a call of `predict`, at the line that made it."""
     named = []
     for flag, rows in list(flags.items())[:_MOST_NAMED]:
         kind, _, column = flag.partition(":")
         share = f" ({rows.sum():,} of {len(rows):,} origins)" if len(rows) > 1 else ""
-        named.append(f"{column!r}: {_MEANINGS[kind]}{share}")
+        labels = f", {quoted(data.new_labels(column), 3)}" if kind == "new_label" else ""
+        named.append(f"{column!r}: {_MEANINGS[kind]}{labels}{share}")
     if len(flags) > _MOST_NAMED:
         named.append(f"{len(flags) - _MOST_NAMED:,} more in the column flags")
     if named or remarks:
         warnings.warn("; ".join(named + remarks), ForecastWarning, stacklevel=3)
-
-
-_UNFLAGGED = pd.CategoricalDtype(pd.Index([""]))

@@ -15,12 +15,13 @@ from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.bounds import bounded
 from cwt_ext.forecast.data.check import FAR, Finding
 from cwt_ext.forecast.data.dataset import Dataset
-from cwt_ext.forecast.data.rows import count_marked
+from cwt_ext.forecast.data.rows import count_marked, last_marked
 from cwt_ext.forecast.data.windows import Edit
 from cwt_ext.forecast.models import Model
 
 _OVERSHOOT = 0.5  # a model answers too weakly to what it has never seen
 _REMEMBERED = 8  # a gap matters for this many times its length
+_PATHS, _PATH_ROWS = 4, 32
 _MATERIAL = 0.5  # of the interval; a fault that has ended is flagged while it adds this much
 
 Edits = dict[int, Edit]
@@ -83,7 +84,7 @@ class Scenarios:
             matters = np.zeros(len(origins), bool)
             if len(levels):
                 doubt = (high - low) / 2
-                doubt[among] += _normal(levels[-1]) * np.abs(effect)
+                doubt[among] += _normal(levels[-1]) * effect
                 matters = (doubt > _MATERIAL * half_widths[-1]).any(axis=(1, 2))
             flags |= self._flags(finding, matters)
 
@@ -125,9 +126,15 @@ class Scenarios:
         return count_marked(marked, self._first, self._last(finding)) > 0
 
     def _foreseen(self) -> np.ndarray:
-        """Whether the model foresaw the targets' record moves, which shows them to be real."""
+        """Whether the model has foreseen a target's record move since the last surprise.
+
+        It shows that the readings which led up to it were real.
+        """
         data, origins = self._data, self._origins
-        foreseen, surprised = np.zeros((2, len(data.times)), bool)
+        foreseen, surprises = np.zeros((2, len(data.times)), bool)
+        for finding in self._findings:
+            if finding.role == "past" and finding.moves is not None:
+                surprises |= finding.moves
         for number, column in enumerate(data.schema.targets if data.schema.horizon else []):
             changes = np.diff(data.latest[:, number], prepend=np.nan)
             rows = np.flatnonzero(data.start != np.arange(len(changes)))
@@ -138,9 +145,10 @@ class Scenarios:
             if len(rows):
                 error = self._run(rows - 1)[:, 0, number] - data.latest[rows, number]
                 is_near = np.abs(error) < np.abs(changes[rows]) / 2
-                foreseen[rows[is_near]] = surprised[rows[~is_near]] = True
-        counts = (count_marked(each, self._first + 1, origins) for each in (foreseen, surprised))
-        return next(counts) > next(counts)
+                foreseen[rows[is_near]] = surprises[rows[~is_near]] = True
+        return last_marked(foreseen)[origins] > np.maximum(
+            last_marked(surprises)[origins], self._first
+        )
 
     def _alternatives(self) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
         """What may happen instead, each with the origins that it is for."""
@@ -200,15 +208,25 @@ class Scenarios:
         spread, repair = finding.profile.spread, self._repairs.get(finding.channel)
         earliest = data.windows.earliest.cpu().numpy()
 
-        def moved(values: np.ndarray, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
-            # A window repeats the first row after a long gap, which is as far off in time.
-            resumed = (rows == earliest[origins]) & (rows > data.start[origins])
-            repeats = (np.cumsum(resumed[::-1], axis=0)[::-1] - 1).clip(0)
-            values = repair(values, rows, origins) if repair else values
-            return values + spread(np.maximum(age[rows], repeats))
+        def variance(path: np.ndarray | None, chosen: np.ndarray) -> np.ndarray:
+            def moved(values: np.ndarray, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
+                # A window repeats the first row after a long gap, which is as far off in time.
+                resumed = (rows == earliest[origins]) & (rows > data.start[origins])
+                error = spread(np.maximum(age[rows], np.cumsum(resumed[::-1], axis=0)[::-1] - 1))
+                if path is not None:
+                    back = np.abs(origins - rows).clip(max=len(path) - 1)
+                    error = path[back] * (error / spread(back).clip(1e-12)).clip(max=1)
+                return (repair(values, rows, origins) if repair else values) + error
 
-        forecast = self._run_repaired(origins[among], {finding.channel: moved})
-        return among, forecast - self._repaired[among]
+            forecast = self._run_repaired(origins[chosen], {finding.channel: moved})
+            return np.square(forecast - self._repaired[chosen])
+
+        # A model may lean on the level, which is unknown, or on the latest changes, which are too.
+        total = variance(None, among)
+        if (long := among & self._holds(finding, age > 2)).any():
+            for path in finding.profile.paths(min(data.schema.window, _PATH_ROWS), _PATHS):
+                total[long[among]] += variance(path, long)
+        return among, np.sqrt(total)
 
     def _flags(self, finding: Finding, matters: np.ndarray) -> dict[str, np.ndarray]:
         origins, flags = self._origins, {}
