@@ -9,6 +9,7 @@ from cwt_ext.forecast.data.trace import Trace
 
 GLITCH = 50.0  # standard deviations
 _RISES_OF_A_METER = 100
+_ROWS_FOR_A_RECORD = 500
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,15 @@ class Profile:
         changes = (values - values[trace.before]) * unbroken
         jump = largest(np.abs(changes), np.abs(smooth - smooth[trace.before]) * unbroken)
         changes = changes[~np.isnan(changes)]
+        span = float(np.fmax.reduce(rolling_span(smooth, window, trace.start), initial=jump))
+        # A short series breaks its records as a matter of course, above all if it grows.
+        rows_per_series = read.sum() / len(np.unique(trace.start[read]))
+        slack = float(np.clip(_ROWS_FOR_A_RECORD / rows_per_series, 1, 3))
         return cls(
             low=-largest(-values, -smooth),
             high=largest(values, smooth),
-            jump=jump,
-            span=float(np.fmax.reduce(rolling_span(smooth, window, trace.start), initial=jump)),
+            jump=slack * jump,
+            span=slack * span,
             drift=float(changes.mean()) if len(changes) else 0.0,
             spreads=_spreads(values, trace.start),
             pause=pause,

@@ -31,7 +31,7 @@ _TOLERATED = 1.5
 
 
 class Chain(nn.Module):
-    """The ridge regressions around a structural forecast. Without `levels` they see changes alone."""
+    """The ridge regressions around a structural forecast; without `levels`, of changes alone."""
 
     def __init__(self, layout: WindowLayout, levels: bool) -> None:
         super().__init__()
