@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from forecast_cases import plant
 
+pytestmark = pytest.mark.slow
 QUICK = {"hidden": 4, "members": 1, "epochs": 1, "batch_size": 16}
 
 
@@ -112,3 +114,27 @@ def test_waveform(clip):
     assert runs["parameters"].between(950, 1050).all()
     assert runs.loc["rnn", "parameters"] == 31 * 31 + 31 + 32
     assert runs.loc["cwrnn", "nmse"] < 0.5 < runs.loc["rnn", "nmse"]
+
+
+def test_skipping(monkeypatch):
+    skipping = importlib.import_module("skipping")
+    monkeypatch.setattr(skipping, "WINDOWS", (16,))
+    monkeypatch.setattr(skipping, "SCORED", 64)
+    plant(400).to_csv("plant.csv")
+    arguments = ["--series", "plant.csv", "y", "4", "--seeds", "2", "--updates", "3"]
+    skipping.main(arguments)
+    runs = pd.read_csv("skipping/skipping.csv")
+    assert runs.groupby("task").size().to_dict() == {
+        "adding": 12,
+        "characters": 10,
+        "plant y +4 from 16": 12,
+    }
+    tried = Path("skipping/trials").glob("plant*, dense, *seed 0.json")
+    chosen = runs.query("task.str.startswith('plant') and layer == 'dense' and seed == 0")
+    least = min(json.loads(path.read_text())["validation"] for path in tried)
+    assert chosen["validation"].item() == pytest.approx(least)
+
+    monkeypatch.setattr(skipping, "train", None)  # so a second call must resume
+    skipping.main(arguments)
+    wanted = skipping.stretches(torch.arange(100), "validation", 20, 4, 500, None)[:, 20:]
+    assert (wanted.min(), wanted.max()) == (70, 79)

@@ -22,6 +22,7 @@ def test_the_margin_is_student_s(count):
 
 
 @pytest.mark.parametrize(("factor", "low", "high"), [(1.0, 0.01, 0.1), (1.5, 0.9, 1.0)])
+@pytest.mark.slow
 def test_equal_models_seldom_differ_though_their_errors_come_in_runs(factor, low, high):
     random = np.random.default_rng(0)
     errors = signal.lfilter([1], [1, -0.9], random.normal(size=(200, 2, 1000)))

@@ -48,6 +48,7 @@ def corners(path):
     return np.array(re.findall(r"([-\d.]+),([-\d.]+)", path), float)
 
 
+@pytest.mark.slow
 def test_figures_and_repairs(tmp_path):
     table = HOURLY.assign(y=np.where(ROWS == 30, -999, WAVE))
     page, backtest = report(tmp_path, table, horizon=3, model="cwtlstm", epochs=2, hidden=8)

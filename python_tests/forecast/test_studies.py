@@ -47,6 +47,7 @@ def fits(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_a_comparison_scores_what_separate_fits_score():
     table = plant(300)
     table.iloc[250:260, 0] = np.nan
@@ -124,6 +125,7 @@ def test_a_sweep_chooses_on_validation_rows():
     )
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_and_makes_no_run_twice(tmp_path, fits):
     def sweep(table):
         return Sweep(table, "y", vary={"window": [3, 6], "batch_size": [32, 8]}, seeds=2, **TINY)
@@ -166,6 +168,7 @@ def test_a_sweep_refuses_what_it_cannot_do(options, cause):
         Sweep(plant(300), "y", **TINY | options).run()
 
 
+@pytest.mark.slow
 def test_compare_command(cwt, tmp_path):
     output = cwt(f"compare {TASK} --seeds 2")
     runs = pd.read_csv("run/compare.csv")
@@ -187,6 +190,7 @@ def test_compare_command(cwt, tmp_path):
     assert "no model 'gru'" in cwt(f"compare {TASK} --model gru", status=1)
 
 
+@pytest.mark.slow
 def test_sweep_command(cwt, tmp_path):
     tried = "--windows 3,5000 --period-set 1 --period-set 1,3 --dormancies reset,hold"
     output = cwt(f"sweep {TASK} {tried} --seeds 2")
@@ -199,6 +203,7 @@ def test_sweep_command(cwt, tmp_path):
     assert "<svg" in (tmp_path / "run/sweep.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_attention_command(cwt, tmp_path):
     small(model="tpa-cwtlstm").fit(plant(300), "y").save("model")
     cwt("attention model plant.csv --out seen --last 40")
@@ -209,6 +214,7 @@ def test_attention_command(cwt, tmp_path):
     assert "--overwrite" in cwt("attention model plant.csv --out seen", status=1)
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_report_and_other_results_stay_put(tmp_path):
     name = "<script>alert(1)</script> $x^$"
     table = plant(300).rename(columns={"y": name})
