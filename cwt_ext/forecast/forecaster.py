@@ -15,29 +15,25 @@ from cwt_ext.errors import InputError
 from cwt_ext.forecast import storage
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.dataset import Dataset
-from cwt_ext.forecast.data.future import extend
-from cwt_ext.forecast.data.schema import Schema, choose_schema, require_columns
-from cwt_ext.forecast.data.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
+from cwt_ext.forecast.data.future import extend, padded
+from cwt_ext.forecast.data.schema import Roles, Schema, require_columns
 from cwt_ext.forecast.evaluation.drift import drift
 from cwt_ext.forecast.evaluation.drivers import find_drivers
 from cwt_ext.forecast.evaluation.flags import warn
-from cwt_ext.forecast.evaluation.frames import forecast_frame
+from cwt_ext.forecast.evaluation.frames import forecast_frame, require_room
 from cwt_ext.forecast.evaluation.intervals import Calibration
 from cwt_ext.forecast.evaluation.lab import Correction
-from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios, point_forecast
+from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios
 from cwt_ext.forecast.evaluation.scores import score
 from cwt_ext.forecast.fitted import Fitted
+from cwt_ext.forecast.fitting import fit_table
 from cwt_ext.forecast.migrations import migrate
-from cwt_ext.forecast.models import Model, Task, model_class
+from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.loop import Epoch, EpochCallback
-from cwt_ext.forecast.training.ranks import Ranks
 from cwt_ext.forecast.training.run import TrainingRun
 from cwt_ext.forecast.updating import updated
 from cwt_ext.tables import Source, Table, as_table
-
-MOST_FORECASTS = 50_000_000
-_FEWEST_WINDOWS = {"training": 8, "validation": 2}
 
 Names = str | Iterable[str] | None
 
@@ -72,53 +68,10 @@ class Forecaster:
         Other columns are past inputs, unless they are `known` ahead or in `drop`. `reading` takes
         the options of `as_table`, such as `time` and `series`. `run` is from `training_run`.
         """
-        settings = self.settings
-        target, known, drop = _names(target), _names(known), _names(drop)
-        options: dict[str, Any] = {"unused": drop} | reading
+        roles = Roles(_names(target), _names(known), _names(drop))
+        options: dict[str, Any] = {"unused": roles.drop} | reading
         tidy = as_table(table, **options)
-        parts = split_rows(tidy, settings.split, settings.horizon)
-        schema = choose_schema(tidy, parts, settings, target, known, drop)
-        data = Dataset(tidy, schema, settings.torch_device)
-        data.measure(parts == TRAIN)
-        train = self._learnable(data, parts == TRAIN, "training")
-        validation = self._learnable(data, parts == VALIDATION, "validation")
-        checked = self._scored(data, parts == VALIDATION)
-        tested = self._scored(data, parts == TEST)
-        for part, origins in {"validation": checked, "test": tested}.items():
-            if not len(origins):
-                at = f" from origin_time {settings.origin_time}" if settings.origin_time else ""
-                raise InputError(
-                    f"the {part} rows hold no horizon of {settings.horizon}{at} with a reading of "
-                    "the target; see `split`"
-                )
-        _require_room(len(tested), schema)
-
-        model = model_class(settings.model)(settings, schema.layout)
-        run = run or TrainingRun()
-        run.begin(tidy, settings, target=target, known=known, drop=drop)
-        model.fit(Task(data.windows, data.tensor(train), data.tensor(validation), progress, run))
-        _follow_rank_zero(model, run.ranks)
-        forecast = point_forecast(model, data, checked)
-        error = forecast - data.actual[checked[:, None] + np.array(schema.layout.leads)]
-        summary = {
-            "split": _describe_split(tidy, parts),
-            "training_windows": len(train),
-            "validation_rmse": float(np.sqrt(np.nanmean(error**2))),
-            "validation_rmse_by_target": np.ma.sqrt(
-                np.ma.masked_invalid(error**2).mean(axis=(0, 1))
-            ).tolist(),
-            "updated": False,
-        }
-        learnt = data.tensor(self._learnable(data, parts < TEST, "training"))
-        summary["learnt_windows"] = len(learnt)
-        data.measure(parts < TEST)
-        test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
-        calibration = Calibration.fit(data, checked, forecast, settings.intervals)
-        # With the choices made and the intervals measured, the validation rows can teach too.
-        model.update(Task(data.windows, learnt, learnt[:0], None, run))
-        _follow_rank_zero(model, run.ranks)
-        seen = TrainingCutoff.of(data, parts < TEST, test_rows)
-        self._fitted = Fitted(schema, model, calibration, seen, seen, summary)
+        self._fitted = fit_table(tidy, self.settings, roles, progress, run or TrainingRun())
         return self
 
     def update(
@@ -135,17 +88,13 @@ class Forecaster:
         the newest rows, or with `trial=False` in any case. An interrupted update changes nothing.
         """
         fitted, run = self.fitted, run or TrainingRun()
-        data = self._with_targets(table, deepcopy(fitted.schema))
+        data = Dataset(
+            self._with_targets(table), deepcopy(fitted.schema), self.settings.torch_device
+        )
         data.refuse_hopeless()
         start = [asdict(fitted.seen), *map(asdict, fitted.model.history)]
         run.begin(data.table, self.settings, start=start)
-
-        def train(model: Model, origins: np.ndarray) -> None:
-            learnt = data.tensor(origins)
-            model.update(Task(data.windows, learnt, learnt[:0], progress, run))
-            _follow_rank_zero(model, run.ranks)
-
-        self._fitted = updated(fitted, data, self.settings, train, run.ranks, trial)
+        self._fitted = updated(fitted, data, self.settings, trial, progress, run)
         return self
 
     def predict(
@@ -187,9 +136,12 @@ class Forecaster:
 
         There is a row per origin, step and target that has a reading. `score` sums it up.
         """
-        data = self._with_targets(table, self.fitted.schema)
-        seen = self.fitted.seen
-        origins = self._scored(data, seen.unseen(data))
+        schema, seen = self.fitted.schema, self.fitted.seen
+        tidy = self._with_targets(table)
+        if self.fitted.summary.get("not_backtested"):  # too short for whole horizons
+            tidy = padded(tidy, schema.horizon)
+        data = Dataset(tidy, schema, self.settings.torch_device)
+        origins = data.at_time_of_day(data.origins(seen.unseen(data)), self.settings.origin_time)
         frame = pd.DataFrame()
         if len(origins):
             frame = forecast_frame(data, origins, self.outcome(data, origins, lab), scored=True)
@@ -288,29 +240,16 @@ class Forecaster:
             raise storage.damaged(folder, cause) from error
         return forecaster
 
-    def _with_targets(self, table: Source, schema: Schema) -> Dataset:
+    def _with_targets(self, table: Source) -> Table:
+        schema = self.fitted.schema
         tidy = as_table(table, like=schema.reading)
         require_columns(tidy, [column.name for column in schema.targets], "a target")
-        return Dataset(tidy, schema, self.settings.torch_device)
-
-    def _scored(self, data: Dataset, rows: np.ndarray) -> np.ndarray:
-        return data.at_time_of_day(data.origins(rows), self.settings.origin_time)
-
-    def _learnable(self, data: Dataset, rows: np.ndarray, part: str) -> np.ndarray:
-        origins = data.learnable(rows, self.settings.origin_time)
-        if len(origins) < _FEWEST_WINDOWS[part]:
-            raise InputError(
-                f"too few rows: the {rows.sum():,} {part} rows give {len(origins)} windows of "
-                f"{data.schema.window} with a horizon of {data.schema.horizon} and a reading, and "
-                f"{_FEWEST_WINDOWS[part]} are needed; shorten `window` or `horizon`, "
-                "or see `split` and `max_gap`"
-            )
-        return origins
+        return tidy
 
     def outcome(self, data: Dataset, origins: np.ndarray, lab: Source | None = None) -> Outcome:
         """The forecasts, intervals and flags from these rows of an encoded table."""
         fitted, levels = self.fitted, self.settings.intervals
-        _require_room(len(origins), data.schema)
+        require_room(len(origins), data.schema)
         widths, bias = fitted.calibration.half_widths(data, origins), None
         if lab is not None:
             if data.schema.horizon:
@@ -325,33 +264,8 @@ class Forecaster:
         return Scenarios(fitted.model, data, origins, bias).outcome(levels, widths)
 
 
-def _follow_rank_zero(model: Model, ranks: Ranks) -> None:
-    """Unlike machines round differently, which could tip a choice that each makes for itself."""
-    if ranks.size > 1:
-        choices, tensors = ranks.on_rank_zero(
-            lambda: (model.choices, {name: t.cpu().clone() for name, t in model.tensors().items()})
-        )
-        model.restore(tensors, choices)
-
-
 def _names(names: Names) -> list[str]:
     """Columns are matched as text, so a frame whose columns are numbers works too."""
     if isinstance(names, Iterable) and not isinstance(names, str):
         return list(dict.fromkeys(map(str, names)))
     return [] if names is None else [str(names)]
-
-
-def _require_room(origins: int, schema: Schema) -> None:
-    if (count := origins * schema.layout.steps * len(schema.targets)) > MOST_FORECASTS:
-        raise InputError(
-            f"{count:,} forecasts (origins × steps × targets) are over the limit of "
-            f"{MOST_FORECASTS:,}; use fewer test rows (`split`), `origin_time` or `resample`"
-        )
-
-
-def _describe_split(table: Table, parts: np.ndarray) -> dict[str, Any]:
-    described = {}
-    for name, part in {"train": TRAIN, "validation": VALIDATION, "test": TEST}.items():
-        times = table.frame.index[parts == part]
-        described[name] = {"rows": len(times), "start": str(times.min()), "end": str(times.max())}
-    return described

@@ -16,9 +16,12 @@ from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.evaluation.scenarios import point_forecast
 from cwt_ext.forecast.fitted import Fitted
+from cwt_ext.forecast.fitting import train_further
 from cwt_ext.forecast.models import Model
 from cwt_ext.forecast.settings import Settings
+from cwt_ext.forecast.training.loop import EpochCallback
 from cwt_ext.forecast.training.ranks import Ranks
+from cwt_ext.forecast.training.run import TrainingRun
 
 _GATHERED = 0.05  # new windows, as a share of those learnt from
 _WHOLE = 0.8  # a table with fewer of those windows is only the recent rows
@@ -31,9 +34,18 @@ Train = Callable[[Model, np.ndarray], None]
 
 
 def updated(
-    fitted: Fitted, data: Dataset, settings: Settings, train: Train, ranks: Ranks, trial: bool
+    fitted: Fitted,
+    data: Dataset,
+    settings: Settings,
+    trial: bool,
+    progress: EpochCallback | None,
+    run: TrainingRun,
 ) -> Fitted:
     """`fitted` is left as it is. `data` has a copy of its schema."""
+
+    def train(model: Model, origins: np.ndarray) -> None:
+        train_further(model, data, origins, progress, run)
+
     everything = np.ones(len(data.times), bool)
     unseen, untrained = (
         replace(cutoff, test_rows=None).unseen(data) for cutoff in (fitted.seen, fitted.trained)
@@ -50,12 +62,12 @@ def updated(
     learnt = fitted.summary.get("learnt_windows", fitted.summary["training_windows"])
     is_whole = len(origins) >= _WHOLE * learnt
     reason = None
-    if len(origins) < _FEWEST_WINDOWS or (
+    if len(origins) < min(_FEWEST_WINDOWS, max(1, learnt)) or (
         trial and untrained[origins + settings.horizon].sum() < _GATHERED * learnt
     ):
         reason = "too few new rows have gathered"
     elif trial:
-        reason = _objection(fitted.model, data, origins, fresh, is_whole, train, ranks)
+        reason = _objection(fitted.model, data, origins, fresh, is_whole, train, run.ranks)
     if reason is None:
         result.model, result.schema = deepcopy(fitted.model), data.schema
         train(result.model, origins)

@@ -209,7 +209,7 @@ def test_the_simulated_cooler_is_repeatable_and_physical():
         ({}, {"target": "y", "known": "y"}, "both a target and known ahead"),
         ({}, {"target": "y", "drop": "z"}, "no column 'z'"),
         ({"window": 500}, {"target": "y"}, "too few rows.*`window`"),
-        ({"horizon": 110}, {"target": "y"}, "60 validation rows"),
+        ({"horizon": 110, "split": (420, 60)}, {"target": "y"}, "60 validation rows"),
         ({"split": "70,10,20"}, {"target": "y"}, "for shares write 0.7,0.1,0.2"),
         ({}, {"target": "LEAD"}, "did you mean 'lead'"),
         ({"horizon": 0}, {"target": "y", "drop": ["lead", "plan"]}, "none is usable"),

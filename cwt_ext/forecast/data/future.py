@@ -30,22 +30,12 @@ def extend(table: Table, future: Table | None, schema: Schema, origin_time: str 
     if future is not None:
         require_columns(future, known, "known ahead")
 
-    index, after = table.frame.index, cache(table.grid.after)
-    rows, times, spans, size = [], [], {}, 0
     last_seen, stale, remarks = _origins(table, schema, origin_time)
-    for name, origin in last_seen.items():
-        start = _first_needed(table, schema, name, origin)
-        wanted = np.arange(start, origin + 1 + schema.horizon)
-        stop = min(wanted[-1] + 1, table.spans[name].stop)
-        rows.append(np.where(wanted < stop, wanted, -1))
-        times.append(index[start:stop])
-        if lacking := wanted[-1] + 1 - stop:
-            times.append(after(index[stop - 1], lacking))
-        spans[name] = slice(size, size + len(wanted))
-        size += len(wanted)
-
-    index, sources = times[0].append(times[1:]), np.concatenate(rows)
-    columns: dict[str, Any] = {n: take(table.columns[n], sources, allow_fill=True) for n in names}
+    wanted = {
+        name: range(_first_needed(table, schema, name, origin), origin + 1 + schema.horizon)
+        for name, origin in last_seen.items()
+    }
+    index, columns, spans = _rows(table, names, wanted, {n: s.stop for n, s in table.spans.items()})
     horizons = {name: slice(span.stop - schema.horizon, span.stop) for name, span in spans.items()}
     if future is not None:
         sources = _rows_in(future, index, horizons)
@@ -58,6 +48,40 @@ def extend(table: Table, future: Table | None, schema: Schema, origin_time: str 
     return Extended(
         replace(table, frame=pd.DataFrame(columns, index), spans=spans), origins, stale, remarks
     )
+
+
+def padded(table: Table, horizon: int, rows: np.ndarray | None = None) -> Table:
+    """Each series' leading `rows`, or all, and then empty ones, so that any may be an origin."""
+    stops = {
+        name: span.stop if rows is None else span.start + int(rows[span].sum())
+        for name, span in table.spans.items()
+    }
+    wanted = {
+        name: range(span.start, stops[name] + horizon)
+        for name, span in table.spans.items()
+        if stops[name] > span.start
+    }
+    index, columns, spans = _rows(table, list(table.columns), wanted, stops)
+    return replace(table, frame=pd.DataFrame(columns, index), spans=spans)
+
+
+def _rows(
+    table: Table, names: list[str], wanted: dict[str | None, range], stops: dict[str | None, int]
+) -> tuple[pd.Index, dict[str, Any], dict[str | None, slice]]:
+    """The times, columns and spans of the `wanted` rows. From a series' stop on they are empty."""
+    index, after = table.frame.index, cache(table.grid.after)
+    rows, times, spans, size = [], [], {}, 0
+    for name, own in wanted.items():
+        stop, numbers = min(own.stop, stops[name]), np.arange(own.start, own.stop)
+        rows.append(np.where(numbers < stop, numbers, -1))
+        times.append(index[own.start : stop])
+        if lacking := own.stop - stop:
+            times.append(after(index[stop - 1], lacking))
+        spans[name] = slice(size, size + len(own))
+        size += len(own)
+    sources = np.concatenate(rows)
+    columns = {name: take(table.columns[name], sources, allow_fill=True) for name in names}
+    return times[0].append(times[1:]), columns, spans
 
 
 def _origins(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -114,16 +114,18 @@ class Schema:
         )
 
 
-def choose_schema(
-    table: Table,
-    parts: np.ndarray,
-    settings: Settings,
-    targets: Sequence[str],
-    known: Sequence[str],
-    drop: Sequence[str],
-) -> Schema:
+class Roles(NamedTuple):
+    """The columns that the user named. The rest are past inputs."""
+
+    target: list[str]
+    known: list[str]
+    drop: list[str]
+
+
+def choose_schema(table: Table, parts: np.ndarray, settings: Settings, named: Roles) -> Schema:
     """Nothing here reads a test row."""
-    frame = table.frame
+    frame, (targets, known, drop) = table.frame, named
+    checked = parts == (VALIDATION if (parts == VALIDATION).any() else TRAIN)
     drop = [name for name in drop if name in frame or name not in table.spec.clocks]
     _check_roles(table, targets, known, drop)
     train = parts == TRAIN
@@ -137,7 +139,7 @@ def choose_schema(
     for name in frame.columns:
         if name in drop or name in table.keys:
             continue
-        validated = frame[name].notna().to_numpy()[parts == VALIDATION].any()
+        validated = frame[name].notna().to_numpy()[checked].any()
         if name in targets:
             _check_target(frame[name][train], validated)
         elif reason := _reason_to_leave_out(frame[name][train], validated):

@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.hours import is_open
+from cwt_ext.forecast.data.schema import Schema
 from cwt_ext.forecast.evaluation.baselines import simple_forecasts
 from cwt_ext.forecast.evaluation.flags import flag_labels
 from cwt_ext.forecast.evaluation.scenarios import Outcome
+
+MOST_FORECASTS = 50_000_000
 
 
 def forecast_frame(
@@ -54,6 +58,14 @@ def forecast_frame(
             columns[name] = np.where(np.isnan(values), persistence, values)[kept]
     columns["flags"] = flag_labels(outcome.flags, len(origins))[origin]
     return pd.DataFrame(columns, copy=False)
+
+
+def require_room(origins: int, schema: Schema) -> None:
+    if (count := origins * schema.layout.steps * len(schema.targets)) > MOST_FORECASTS:
+        raise InputError(
+            f"{count:,} forecasts (origins × steps × targets) are over the limit of "
+            f"{MOST_FORECASTS:,}; use fewer test rows (`split`), `origin_time` or `resample`"
+        )
 
 
 def _labels(codes: np.ndarray, names: list[Any]) -> pd.Categorical:
