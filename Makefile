@@ -1,20 +1,25 @@
-# Every target but gpu-check sets up .venv first, and rebuilds the kernels when their sources change.
+# Every target but gpu-check and wheel sets up .venv first, and rebuilds the kernels when their sources change.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
+# A worker for each core. Their OpenMP threads must sleep, not spin, to share the cores.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist loadfile
 CPP := $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 TOOL_CPP := $(shell find python_tests bench -name '*.h' -o -name '*.cpp')
 BUILD := setup.py CMakeLists.txt $(shell find csrc -name CMakeLists.txt -o -name '*.cmake')
 
-.PHONY: demo test lint sanitize portability bench gpu-check setup
+.PHONY: demo test test-slow lint sanitize portability bench gpu-check wheel setup
 
 demo: setup
 	$(BIN)/cwt demo
 
 test: setup
-	$(BIN)/pytest -q
+	$(PYTEST) -m "not slow and not portability"
+
+test-slow: setup
+	$(PYTEST) -m "slow and not portability"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -39,6 +44,9 @@ bench: setup
 # Offline, with the Python that the GPU machine already has. See docs/gpu.md.
 gpu-check:
 	$(PYTHON) python_tests/cuda/gpu_check.py $(STAGES)
+
+wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 setup: .venv/built
 
