@@ -24,7 +24,7 @@ def accelerate(module: _Module) -> _Module:
     for layer in module.modules():
         if not isinstance(layer, tuple(_OURS)) or isinstance(layer, DenseBase):
             continue
-        kind = type(layer)
+        kind: type = type(layer)
         if parametrize.is_parametrized(layer):
             # Parametrizations live in a class of their own, which must stay outermost.
             layer.__class__ = type(kind.__name__, (_accelerated(*kind.__bases__),), {**vars(kind)})
@@ -42,12 +42,12 @@ def _accelerated(kind: type) -> type:
 
     def reduce(layer: nn.Module, protocol: int) -> Any:
         # A class that is made at run time has no name to be pickled under.
-        made = super(accelerated, layer).__reduce_ex__(max(protocol, 2))  # type: ignore[misc]
+        made = super(accelerated, layer).__reduce_ex__(max(protocol, 2))
         is_usual = made[:2] == (copyreg.__newobj__, (accelerated,))  # type: ignore[attr-defined]
         return (_new_accelerated, (kind,), *made[2:]) if is_usual else made
 
     members = {"__module__": kind.__module__, "__reduce_ex__": reduce, "torch_class": kind}
-    accelerated = type(kind.__name__, (kind, ours), members)
+    accelerated: Any = type(kind.__name__, (kind, ours), members)
     return accelerated
 
 

@@ -60,19 +60,19 @@ class DenseBase(nn.RNNBase):
         return twin
 
 
-class LSTM(DenseBase, nn.LSTM):  # type: ignore[misc]
+class LSTM(DenseBase, nn.LSTM):
     """`torch.nn.LSTM`, with the same arguments and numbers, on the fused kernels."""
 
     torch_class = nn.LSTM
 
 
-class GRU(DenseBase, nn.GRU):  # type: ignore[misc]
+class GRU(DenseBase, nn.GRU):
     """`torch.nn.GRU`, with the same arguments and numbers, on the fused kernels."""
 
     torch_class = nn.GRU
 
 
-class RNN(DenseBase, nn.RNN):  # type: ignore[misc]
+class RNN(DenseBase, nn.RNN):
     """`torch.nn.RNN`, with the same arguments and numbers, on the fused kernels."""
 
     torch_class = nn.RNN

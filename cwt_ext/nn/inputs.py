@@ -65,13 +65,13 @@ def check_resets(resets: Any, shape: torch.Size) -> None:
 
 
 def check_packed_alike(resets: PackedSequence, input: PackedSequence) -> None:
-    if torch.compiler.is_compiling():
-        return
-    for own, wanted in zip(resets[1:3], input[1:3], strict=True):
-        if (own is None) != (wanted is None) or (
-            own is not None and own.tolist() != wanted.tolist()
-        ):
-            raise RuntimeError("resets must be packed with the input's lengths, in the same order")
+    if not torch.compiler.is_compiling() and _packing(resets) != _packing(input):
+        raise RuntimeError("resets must be packed with the input's lengths, in the same order")
+
+
+def _packing(packed: PackedSequence) -> tuple[list[int], list[int]]:
+    sizes, order = packed.batch_sizes.tolist(), packed.sorted_indices
+    return sizes, [*range(sizes[0])] if order is None else order.tolist()
 
 
 def packed_shape(packed: PackedSequence) -> tuple[int, int, int]:
