@@ -21,7 +21,7 @@ def load(path):
 
 def assert_matches(arrays, expected):
     for array, tensor in zip(arrays, expected, strict=True):
-        np.testing.assert_allclose(array, tensor.detach().cpu(), atol=1e-5, strict=True)
+        torch.testing.assert_close(torch.from_numpy(array), tensor.cpu(), atol=1e-5, rtol=1e-7)
 
 
 @pytest.mark.parametrize(
