@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cwt_ext.cli.options import AsJson, File, ModelFolder, Overwrite
+from cwt_ext.cli.forecast import FLAGGED
+from cwt_ext.cli.options import AsJson, File, Lab, ModelFolder, Overwrite
 from cwt_ext.cli.reading import with_reading_options
 
 
@@ -14,9 +15,10 @@ def score(
     folder: ModelFolder,
     file: File,
     reading: dict[str, Any],
+    lab: Lab = None,
     as_json: AsJson = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with status 3 if the error has drifted.")
+        bool, typer.Option("--strict", help=f"Exit with status {FLAGGED} if the error has drifted.")
     ] = False,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report, as HTML.")
@@ -40,7 +42,7 @@ def score(
         require_room_for_results(report.parent, overwrite, ())
     forecaster = Forecaster.load(folder)
     table = as_table(file, like=forecaster.fitted.schema.reading, **reading)
-    scores = forecaster.score(table, reference=saved_metrics(folder, forecaster))
+    scores = forecaster.score(table, reference=saved_metrics(folder, forecaster), lab=lab)
     metrics = {"source": file.name, **scores, "notes": list(table.notes)}
     if as_json:
         display.show_json(metrics)
@@ -49,6 +51,6 @@ def score(
     if report is not None:
         report.parent.mkdir(parents=True, exist_ok=True)
         with replacing(report) as path:
-            write_report(path, forecaster, table, forecaster.backtest(table), metrics)
+            write_report(path, forecaster, table, forecaster.backtest(table, lab=lab), metrics, lab)
     if strict and metrics["drift"]["drifted"]:
-        raise typer.Exit(3)
+        raise typer.Exit(FLAGGED)

@@ -22,7 +22,7 @@ from cwt_ext.forecast.evaluation.drivers import find_drivers
 from cwt_ext.forecast.evaluation.flags import warn
 from cwt_ext.forecast.evaluation.frames import forecast_frame, require_room
 from cwt_ext.forecast.evaluation.intervals import Calibration
-from cwt_ext.forecast.evaluation.lab import Correction
+from cwt_ext.forecast.evaluation.lab import Correction, place_samples
 from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios
 from cwt_ext.forecast.evaluation.scores import score
 from cwt_ext.forecast.fitted import Fitted
@@ -144,7 +144,10 @@ class Forecaster:
         origins = data.at_time_of_day(data.origins(seen.unseen(data)), self.settings.origin_time)
         frame = pd.DataFrame()
         if len(origins):
-            frame = forecast_frame(data, origins, self.outcome(data, origins, lab), scored=True)
+            outcome, samples = self.outcome(data, origins, lab), None
+            if lab is not None:
+                samples = place_samples(as_table(lab, like=data.schema.lab_reading), data)
+            frame = forecast_frame(data, origins, outcome, scored=True, samples=samples)
         if frame.empty:
             until = f" up to {seen.until}" if seen.until else ""
             raise InputError(

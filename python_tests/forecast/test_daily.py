@@ -1,6 +1,7 @@
 """`score` on a growing table, and the commands of the daily routine."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from forecast_cases import plant, rmse, small
 from cwt_ext.cli import main
 from cwt_ext.forecast import InputError, score
 from cwt_ext.forecast.evaluation.drift import drift
+from cwt_ext.forecast.report import write_report
 
 GROWN = plant(1000)
 
@@ -106,3 +108,19 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert "2 steps" in cwt("explain run plant.csv")
     assert "lead" in json.loads(cwt("explain run plant.csv --json"))["importance"]
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == saved
+
+
+def test_with_lab_values_a_soft_sensor_must_beat_the_last_of_them(tmp_path):
+    table = GROWN.assign(y=GROWN["plan"] + np.arange(1000).clip(700) / 20)
+    model = small(horizon=0, model="linear").fit(table[:700], "y")
+    lab = table[["y"]][710::10]
+    result = model.backtest(table, lab=lab).set_index("time")
+    held = lab["y"].reindex(result.index).shift().ffill().fillna(result["mean"])
+    np.testing.assert_allclose(result["last_lab"], held)
+    scores = model.score(table, lab=lab)
+    assert scores["best_baseline"] == "last_lab" and "the last lab value" in scores["verdict"]
+
+    write_report(tmp_path / "page.html", model, table, result.reset_index(), scores, lab)
+    latest = model.predict(table, lab=lab)["forecast"].iloc[-1]
+    said = re.search(r"latest estimate of y is (\S+)", (tmp_path / "page.html").read_text("utf-8"))
+    assert float(said[1]) == pytest.approx(latest, abs=0.06)

@@ -68,6 +68,13 @@ def test_a_naive_model_is_driven_by_its_target_alone():
     )
 
 
+def test_lags_tried_in_batches_give_the_same(monkeypatch):
+    model = small(model="ridge").fit(process(), "y")
+    expected = [driver["lag"] for driver in model.explain(process())["targets"]["y"]]
+    monkeypatch.setattr("cwt_ext.forecast.evaluation.drivers._MOST_VALUES_COPIED", 8_000)
+    assert [driver["lag"] for driver in model.explain(process())["targets"]["y"]] == expected
+
+
 def test_too_few_rows_are_refused():
     with pytest.raises(InputError, match="needs 14 rows"):
         small(model="persistence").fit(plant(), "y").explain(plant(13))

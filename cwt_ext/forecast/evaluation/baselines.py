@@ -16,13 +16,19 @@ BASELINES = {
     "seasonal_mean": "the four-season mean",
     "weekly": "last week",
     "weekly_mean": "the four-week mean",
+    "last_lab": "the last lab value",
 }
 _SEASONS_AVERAGED = 4
 _WEEK = 7 * 86_400
 
 
-def simple_forecasts(data: Dataset, origins: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """Those that suit the task, as (origins, steps, targets); NaN where one has no reading."""
+def simple_forecasts(
+    data: Dataset, origins: np.ndarray, samples: np.ndarray | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Those that suit the task, as (origins, steps, targets); NaN where one has no reading.
+
+    `samples` are the lab values that a soft sensor was given: (rows, targets).
+    """
 
     def a_season_earlier(values: np.ndarray, season: int) -> np.ndarray:
         return values[naive_rows(data.windows, data.tensor(origins), season).cpu().numpy()]
@@ -31,6 +37,10 @@ def simple_forecasts(data: Dataset, origins: np.ndarray) -> Iterator[tuple[str, 
     yield "persistence", a_season_earlier(data.latest, 1)
     yield "seasonal", a_season_earlier(data.latest, season)
     yield "mean", data.training_mean(origins).repeat(data.schema.layout.steps, axis=1)
+    if samples is not None:
+        last = pd.DataFrame(samples).groupby(data.series).shift().groupby(data.series).ffill()
+        held = last.to_numpy()[origins, None]
+        yield "last_lab", np.where(np.isnan(held), data.training_mean(origins), held)
     if not data.schema.horizon:
         return
     yield "seasonal_mean", a_season_earlier(_mean_over_seasons(data, season), season)
@@ -42,9 +52,9 @@ def simple_forecasts(data: Dataset, origins: np.ndarray) -> Iterator[tuple[str, 
 
 
 def fair_baselines(backtest: pd.DataFrame) -> list[str]:
-    """The columns that a model is judged against. A soft sensor's must not read the target."""
+    """The columns that a model is judged against. A soft sensor's know no more than it does."""
     if "mean" in backtest and not backtest["step"].any():
-        return ["mean"]
+        return [name for name in ("mean", "last_lab") if name in backtest]
     return [name for name in BASELINES if name in backtest]
 
 

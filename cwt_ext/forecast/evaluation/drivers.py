@@ -5,7 +5,7 @@ Nothing here looks inside a model, and no actual value is needed.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _ORIGINS, _FEWEST_ORIGINS = 256, 12
 _MOST_SWAPS = 4_096  # forecasts, over all inputs
 _MOST_TRACED, _LEAST_SHARE_TRACED = 8, 0.02
 _MOST_LAGS = 200
+_MOST_VALUES_COPIED = 1 << 24
 _STEP = 0.5  # standard deviations: more than trees ignore, less than saturates a network
 _ONE_WAY = 0.5  # the mean response over the mean size of the responses
 
@@ -35,6 +36,7 @@ class _Input:
     column: Column | None = None
     is_target: bool = False
     is_known: bool = False
+    reach: int = 1  # the rows of it that a forecast reads
 
 
 def find_drivers(model: Model, data: Dataset, origins: np.ndarray) -> dict[str, Any]:
@@ -50,8 +52,12 @@ def find_drivers(model: Model, data: Dataset, origins: np.ndarray) -> dict[str, 
     shares = sizes / np.maximum(sizes.sum(axis=0), np.finfo(float).tiny)
 
     leading = np.argsort(-shares.max(axis=1), kind="stable")[:_MOST_TRACED]
-    tracer = _Tracer(probe, data, sample)
-    traced = {n: tracer.trace(inputs[n]) for n in leading if shares[n].max() >= _LEAST_SHARE_TRACED}
+    tracer = cache(partial(_Tracer, probe, data, sample))
+    traced = {
+        n: tracer(min(inputs[n].reach, _MOST_LAGS)).trace(inputs[n])
+        for n in leading
+        if shares[n].max() >= _LEAST_SHARE_TRACED
+    }
 
     def driver(place: int, target: int) -> dict[str, Any]:
         share = float(shares[place, target])
@@ -75,8 +81,9 @@ def _inputs(schema: Schema) -> list[_Input]:
     known = {column.name for column in schema.known}
     for place, column in enumerate(schema.inputs):
         channels = slice(first, first := first + column.width)
-        is_target = place < schema.layout.own
-        inputs.append(_Input(column.name, channels, column, is_target, column.name in known))
+        is_target, is_known = place < schema.layout.own, column.name in known
+        reach = max(schema.window, schema.context * is_target) + schema.horizon * is_known
+        inputs.append(_Input(column.name, channels, column, is_target, is_known, reach))
     if width := calendar_width(schema.cycles):
         inputs.append(_Input(CALENDAR, slice(first, first + width)))
     return inputs
@@ -129,14 +136,17 @@ class _Probe:
 
 
 class _Tracer:
-    """Finds the direction and lag of an input, for each target."""
+    """Finds the direction and lag of an input within `lags` rows, for each target."""
 
-    def __init__(self, probe: _Probe, data: Dataset, origins: Tensor) -> None:
-        self._probe, self._data, self._origins = probe, data, origins
-        layout = data.schema.layout
-        self._leads = np.array(layout.leads)
-        self._lags = min(layout.window + layout.horizon * bool(layout.known), _MOST_LAGS)
+    def __init__(self, probe: _Probe, data: Dataset, origins: Tensor, lags: int) -> None:
+        self._probe, self._data, self._origins, self._lags = probe, data, origins, lags
+        self._leads = np.array(data.schema.layout.leads)
         self._few = spread_out(origins, max(2, _MOST_LAGS // self._lags))  # each tries every lag
+        layout = data.schema.layout
+        values = (
+            len(self._few) * (max(layout.window, layout.context) + layout.steps) * layout.channels
+        )
+        self._lags_at_once = int(np.clip(_MOST_VALUES_COPIED // values, 1, lags))
         self._units = np.array([np.mean(target.scale) for target in data.schema.targets])
 
     def trace(self, of: _Input) -> list[dict[str, Any]]:
@@ -151,16 +161,17 @@ class _Tracer:
 
     @cached_property
     def _copies(self) -> _Probe:
-        return _Probe(self._probe.model, self._data.windows, self._few.repeat(self._lags))
+        return _Probe(self._probe.model, self._data.windows, self._few.repeat(self._lags_at_once))
 
     def _lags_and_strongest_start(
         self, of: _Input, respond: Callable[[_Input, Tensor], np.ndarray]
     ) -> tuple[list[int], int]:
         """An edit that starts one row earlier adds that row's effect, which gives the lag."""
         starts = self._leads[-1] * of.is_known - np.arange(self._lags)
-        few = len(self._few)
-        responses = respond(of, self._data.tensor(starts.repeat(few)))
-        responses = responses.reshape(self._lags, few, *responses.shape[1:])
+        few, count = len(self._few), self._lags_at_once
+        batches = np.resize(starts, (-(-self._lags // count), count)).repeat(few, axis=1)
+        responses = np.concatenate([respond(of, self._data.tensor(batch)) for batch in batches])
+        responses = responses.reshape(-1, few, *responses.shape[1:])[: self._lags]
         impulses = np.square(np.diff(responses, axis=0, prepend=0)).sum(axis=1)
         lags = (self._leads - starts[:, None]).clip(0).ravel()
         by_lag = [np.bincount(lags, each.ravel()) for each in np.moveaxis(impulses, -1, 0)]

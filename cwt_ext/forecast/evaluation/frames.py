@@ -22,6 +22,7 @@ def forecast_frame(
     origins: np.ndarray,
     outcome: Outcome,
     scored: bool,
+    samples: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """If `scored`, it has what happened and the simple forecasts, and only rows that have both."""
     schema, forecast = data.schema, outcome.forecast
@@ -29,7 +30,7 @@ def forecast_frame(
     kept = np.ones(forecast.shape, bool)
     if scored:
         actual = data.actual[origins[:, None] + leads]
-        baselines = simple_forecasts(data, origins)
+        baselines = simple_forecasts(data, origins, samples)
         _, persistence = next(baselines)
         kept = ~np.isnan(actual + persistence)
     else:

@@ -34,7 +34,7 @@ class Correction:
     @classmethod
     def of(cls, model: Model, data: Dataset, lab: Table, usual: np.ndarray) -> "Correction":
         """`usual` is each target's error on the validation rows."""
-        samples = _place(lab, data)
+        samples = place_samples(lab, data)
         errors = np.full_like(samples, np.nan)
         rows = data.estimable()
         if len(rows := rows[~np.isnan(samples[rows]).all(axis=1)]):
@@ -55,7 +55,7 @@ class Correction:
         return np.sqrt((1 - weight) * calibrated**2 + np.multiply.outer(normal**2, variance))
 
 
-def _place(lab: Table, data: Dataset) -> np.ndarray:
+def place_samples(lab: Table, data: Dataset) -> np.ndarray:
     """The lab values on the rows of the table: (rows, targets)."""
     samples = np.full(data.actual.shape, np.nan)
     names = [column.name for column in data.schema.targets]

@@ -104,7 +104,7 @@ def score_notes(metrics: Mapping[str, Any]) -> list[str]:
     ]
     if not metrics["horizon"]:
         notes.append(
-            "A soft sensor is judged against the mean: the other simple forecasts read the target."
+            "Persistence and seasonal naive read the target, so no soft sensor is held to them."
         )
     if metrics.get("not_backtested"):
         notes.insert(0, metrics["not_backtested"])

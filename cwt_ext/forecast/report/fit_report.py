@@ -15,7 +15,7 @@ from cwt_ext.forecast.report import cells
 from cwt_ext.forecast.report.charts import Chart, Line, line_chart
 from cwt_ext.forecast.report.outlook import Outlook, interval_bands, written
 from cwt_ext.forecast.report.page import Page, Tone
-from cwt_ext.tables import Table, as_table
+from cwt_ext.tables import Source, Table, as_table
 from cwt_ext.tables.summary import autocorrelation, strongest_cycle, summarise, useful_lags
 
 _MOST_TARGETS = 12  # with charts of their own
@@ -29,7 +29,7 @@ def write_report(
     table: pd.DataFrame | Table,
     backtest: pd.DataFrame,
     metrics: Mapping[str, Any],
-    lab: pd.DataFrame | None = None,
+    lab: Source | None = None,
 ) -> None:
     """`table` is as `read_table` gives it; `metrics` joins `score(backtest)` and `describe()`."""
     tidy, targets = as_table(table), list(metrics["targets"])

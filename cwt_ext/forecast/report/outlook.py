@@ -17,7 +17,7 @@ from cwt_ext.forecast.forecaster import Forecaster
 from cwt_ext.forecast.report.cells import against, label
 from cwt_ext.forecast.report.charts import Chart, Line, line_chart
 from cwt_ext.forecast.report.page import Page
-from cwt_ext.tables import Table
+from cwt_ext.tables import Source, Table
 
 _LATEST_ESTIMATES = 170
 _SERIES_DRAWN = 4  # of the largest, and of the worst
@@ -34,17 +34,21 @@ class Outlook:
     history: int  # rows drawn before a forecast
 
     @classmethod
-    def of(cls, forecaster: Forecaster, table: Table, lab: pd.DataFrame | None) -> Self:
+    def of(cls, forecaster: Forecaster, table: Table, lab: Source | None) -> Self:
         task = forecaster.describe()
         given = table.frame
-        if not task["horizon"]:  # a soft sensor estimates every row that it is given
+        # A soft sensor estimates every row that it is given, but only lab values need them all.
+        if not task["horizon"] and lab is None:
             given = given.iloc[_last_rows(table, table.spans, task["window"] + _LATEST_ESTIMATES)]
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
             try:
-                forecast = forecaster.predict(given)
+                forecast = forecaster.predict(given, lab=lab)
                 doubts = [str(warning.message) for warning in raised]
             except InputError as error:
                 forecast, doubts = pd.DataFrame({"target": []}), [f"no forecast: {error}"]
+        if not task["horizon"]:
+            keys = forecast.columns.intersection(["target", "series"]).tolist()
+            forecast = forecast.groupby(keys, observed=True).tail(_LATEST_ESTIMATES)
         history = max(24, 5 * task["horizon"], min(3 * task["season"], 12 * task["horizon"]))
         return cls(table, forecast, doubts, history)
 
