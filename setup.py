@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pybind11
@@ -12,6 +13,19 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
+NO_NVCC = (
+    "cwt-ext: built WITHOUT the CUDA kernels, since nvcc is not on the PATH or under CUDA_HOME. "
+    "On a GPU the layers will use torch's own operations. For the kernels, install the CUDA "
+    "toolkit (12 or newer) and install cwt-ext again. CWT_CUDA=0 silences this."
+)
+
+
+def tell(message: str) -> None:
+    """pip hides the output of a build that succeeds, so this goes to the terminal as well."""
+    print(message, file=sys.stderr)
+    if not sys.stderr.isatty():
+        with suppress(OSError), open("/dev/tty", "w") as terminal:
+            print(f"\n{message}", file=terminal)
 
 
 class BuildWithCMake(build_ext):
@@ -36,6 +50,8 @@ class BuildWithCMake(build_ext):
                     "error: cwt-ext's kernels did not build; the cause is above. If it lies with "
                     "CUDA or nvcc, set CWT_CUDA=0 to build without the CUDA kernels."
                 )
+        if os.environ.get("CWT_CUDA") != "0" and not any(packages.glob("cwt_ext/_cuda.*")):
+            tell(NO_NVCC)
 
 
 setup(ext_modules=[Extension("cwt_ext._cpu", sources=[])], cmdclass={"build_ext": BuildWithCMake})

@@ -34,6 +34,11 @@ check_size = torch._check
 assert_async = torch._assert_async
 
 
+def cudnn_rnn_uses_tf32() -> bool:
+    """`torch.backends.cudnn.rnn.fp32_precision`, which in some versions a submodule hides."""
+    return torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32"
+
+
 def in_transform() -> bool:
     """Whether `torch.func` or forward-mode differentiation is active."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -35,7 +35,7 @@ cwt_cuda_architectures("$ENV{TORCH_CUDA_ARCH_LIST}" "${supported}" flags archite
 list(JOIN architectures " " architectures)
 message(STATUS "Building the CUDA kernels for ${architectures}")
 
-pybind11_add_module(_cuda NO_EXTRAS time_loop.cu backward.cu forward.cu plan.cu product.cu
+pybind11_add_module(_cuda NO_EXTRAS backward.cu forward.cu plain_loop.cu mma_loop.cu plan.cu
                     ../python/cuda.cpp)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON
                       CUDA_RUNTIME_LIBRARY Static)

@@ -6,14 +6,15 @@ function(cwt_cuda_architectures requested supported flags_name names_name)
   set(names)
   if(requested STREQUAL "")
     # Each runs on the later GPUs of its major version too, and the PTX on all the rest. The
-    # kernels use nothing newer than compute_75, so one front-end pass serves them all.
-    foreach(target sm_75 sm_80 sm_86 sm_90 sm_100 sm_120)
-      if(target IN_LIST supported)
+    # kernels differ only at 8.0 (MMA) and 9.0 (clusters), so three front-end passes serve them all.
+    foreach(pair 75:sm_75 80:sm_80 80:sm_86 90:sm_90 90:sm_100 90:sm_120 90:compute_90)
+      string(REPLACE ":" ";" pair ${pair})
+      list(POP_FRONT pair features target)
+      if(target IN_LIST supported OR target MATCHES "compute")
         list(APPEND names ${target})
+        list(APPEND flags -gencode=arch=compute_${features},code=${target})
       endif()
     endforeach()
-    list(APPEND names compute_75)
-    list(TRANSFORM names PREPEND "-gencode=arch=compute_75,code=" OUTPUT_VARIABLE flags)
   else()
     set(entries "${requested}")
     foreach(alias "Turing=7.5+PTX" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX" "Hopper=9.0+PTX"

@@ -1,4 +1,4 @@
-// One firing of one unit, on a track's buffers. `at` is buffer row × units + unit.
+// One firing of one unit, on a band's buffers.
 // A Quad carries an LSTM unit's four sums, or an Elman unit's only one.
 #pragma once
 
@@ -15,74 +15,112 @@ class Cells {
     T c_before;
   };
 
-  CWT_INLINE Cells(const Layout<T>& layout, const Track& track)
+  struct Firing {
+    Saved saved;
+    T h;
+  };
+
+  CWT_INLINE Cells(const Layout<T>& layout, const BandPlan& band)
       : cell_(layout.cell),
-        gates_(layout.reserve + track.gates),
-        h_(layout.reserve + track.h),
-        c_before_(layout.reserve + track.c_before),
-        d_sums_(layout.scratch + track.d_sums) {}
+        save_(layout.save),
+        units_(band.units),
+        d_sums_stride_(padded(layout.sums(band))),
+        gates_(layout.reserve + band.gates),
+        h_(layout.reserve + band.h),
+        c_before_(layout.reserve + band.c_before),
+        d_h_(layout.scratch + band.d_h),
+        d_sums_{reinterpret_cast<char*>(layout.scratch) + band.d_sums * element_bytes(layout.dtype),
+                layout.dtype} {}
+
+  // A copy whose branches on the cell and the dtype the compiler can remove.
+  template <Cell kCell, Dtype kDtype>
+  CWT_DEVICE Cells known_as() const {
+    Cells cells = *this;
+    cells.cell_ = kCell;
+    cells.d_sums_.dtype = kDtype;
+    return cells;
+  }
 
   CWT_DEVICE bool lstm() const { return cell_ == Cell::kLstm; }
-  CWT_DEVICE T h(int64_t at) const { return h_[at]; }
-
-  CWT_DEVICE T c(int64_t at) const {
-    return lstm() ? Lstm<Math>::cell(as_gates(load(gates_, at)), c_before_[at]) : 0;
-  }
+  CWT_DEVICE int64_t at(int64_t row, int unit) const { return row * units_ + unit; }
+  CWT_DEVICE T& h(int64_t row, int unit) const { return h_[at(row, unit)]; }
+  CWT_DEVICE T& d_h(int64_t row, int unit) const { return d_h_[at(row, unit)]; }
 
   CWT_DEVICE Quad<T> load(const T* sums, int64_t at) const {
     if (lstm()) return reinterpret_cast<const Quad<T>*>(sums)[at];
     return {{sums[at]}};
   }
 
-  CWT_DEVICE void store(T* sums, int64_t at, const Quad<T>& values) const {
+  // `first` is the offset of a row's first sum.
+  CWT_DEVICE void store(const Array<T>& sums, int64_t first, int unit,
+                        const Quad<T>& values) const {
     if (lstm()) {
-      reinterpret_cast<Quad<T>*>(sums)[at] = values;
+      sums.store(first + 4 * unit, values);
     } else {
-      sums[at] = values.at[0];
+      sums.store(first + unit, values.at[0]);
     }
   }
 
-  // Saves an initial state as a firing that only remembers.
-  CWT_DEVICE void start(int64_t at, T h, T c) const {
-    store(gates_, at, as_quad({0, 1, 0, 0}));
-    if (lstm()) c_before_[at] = c;
-    h_[at] = h;
-  }
+  // The bulk product leaves its sums where `record` then puts the gates.
+  CWT_DEVICE Quad<T> bulk_sums(int64_t row, int unit) const { return load(gates_, at(row, unit)); }
 
-  // The bulk product leaves its sums where `fire` then puts the gates.
-  CWT_DEVICE Quad<T> bulk_sums(int64_t at) const { return load(gates_, at); }
-
-  // Advances `c`, saves the firing and returns h.
-  CWT_DEVICE T fire(int64_t at, const Quad<T>& sums, T& c) const {
-    if (!lstm()) return h_[at] = Elman<Math>::output(cell_, sums.at[0]);
-    c_before_[at] = c;
+  // Advances `c`.
+  CWT_DEVICE Firing fire(const Quad<T>& sums, T& c) const {
+    if (!lstm()) return {{}, Elman<Math>::output(cell_, sums.at[0])};
     const Gates<T> gates = Lstm<Math>::activate(as_gates(sums));
+    const Saved saved{as_quad(gates), c};
     c = Lstm<Math>::cell(gates, c);
-    store(gates_, at, as_quad(gates));
-    return h_[at] = Lstm<Math>::output(gates.o, Lstm<Math>::squash(c));
+    return {saved, Lstm<Math>::output(gates.o, Lstm<Math>::squash(c))};
   }
 
-  CWT_DEVICE Saved saved(int64_t at) const {
-    return lstm() ? Saved{load(gates_, at), c_before_[at]} : Saved{{{h_[at]}}, 0};
+  CWT_DEVICE void record(int64_t row, int unit, const Firing& firing) const {
+    h(row, unit) = firing.h;
+    if (!lstm() || !save_) return;
+    reinterpret_cast<Quad<T>*>(gates_)[at(row, unit)] = firing.saved.gates;
+    c_before_[at(row, unit)] = firing.saved.c_before;
+  }
+
+  CWT_DEVICE Saved saved(int64_t row, int unit) const {
+    if (!lstm()) return {{{h(row, unit)}}, 0};
+    return {load(gates_, at(row, unit)), c_before_[at(row, unit)]};
   }
 
   // Turns `dc` into the previous c's gradient, and saves and returns the gradients of the sums.
-  CWT_DEVICE Quad<T> differentiate(int64_t at, const Saved& saved, T dh, T& dc) const {
+  CWT_DEVICE Quad<T> differentiate(int64_t row, int unit, const Saved& saved, T dh, T& dc) const {
     const Quad<T> d_sums =
         lstm() ? as_quad(Lstm<Math>::backward(as_gates(saved.gates), saved.c_before, dh, dc))
                : Quad<T>{{Elman<Math>::backward(cell_, saved.gates.at[0], dh)}};
-    store(d_sums_, at, d_sums);
+    store(d_sums_, row * d_sums_stride_, unit, d_sums);
     return d_sums;
   }
 
  private:
   Cell cell_;
-  T *gates_, *h_, *c_before_, *d_sums_;
+  bool save_;
+  int units_, d_sums_stride_;
+  T *gates_, *h_, *c_before_, *d_h_;
+  Array<T> d_sums_;
 
   static CWT_DEVICE Quad<T> as_quad(const Gates<T>& g) { return {{g.i, g.f, g.g, g.o}}; }
   static CWT_DEVICE Gates<T> as_gates(const Quad<T>& q) {
     return {q.at[0], q.at[1], q.at[2], q.at[3]};
   }
+};
+
+// What a unit of a batch row carries into and out of a pass, besides h.
+template <class T>
+class Carry {
+ public:
+  CWT_DEVICE Carry(const Layout<T>& layout, const BandPlan& band, int64_t row, int unit)
+      : first_(layout.scratch + (band.carry + row * band.units + unit)),
+        last_(first_ + layout.batch * band.units) {}
+
+  CWT_DEVICE T& first_c() const { return *first_; }
+  CWT_DEVICE T& last_c() const { return *last_; }
+  CWT_DEVICE T& d_c() const { return *first_; }
+
+ private:
+  T *first_, *last_;
 };
 
 }  // namespace cwt::cuda

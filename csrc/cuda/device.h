@@ -11,8 +11,9 @@
 
 namespace cwt::cuda {
 
-// No block is larger, so a thread can have all 255 registers.
+// A block of this size can give each thread all 255 registers.
 constexpr int kMaxThreads = 256;
+constexpr int kWarp = 32;
 
 template <class Integer>
 CWT_INLINE Integer ceil_div(Integer count, int size) {
@@ -32,43 +33,54 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-struct Limits {
+struct Device {
+  int index;
   int processors = 0;
   int shared_bytes = 0;  // that one block can opt in to
+  int architecture = 0;  // that the loaded kernels were compiled for, such as 80
+  int clusters = 0;      // whether it can launch them
 
-  explicit Limits(int device) {
-    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device),
-          "read the number of multiprocessors");
-    check(cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-          "read the size of shared memory");
-  }
+  // Throws if the device cannot run this build's kernels.
+  explicit Device(int index);
+};
+
+struct Launch {
+  dim3 grid;
+  int threads = kMaxThreads;
+  size_t shared_bytes = 0;
+  int cluster = 1;  // blocks
 };
 
 // The caller restores the current device afterwards, through torch.
 class Stream {
  public:
-  const Limits limits;
+  const Device& device;
 
-  Stream(int device, uintptr_t handle)
-      : limits(device), stream_(reinterpret_cast<cudaStream_t>(handle)) {
-    check(cudaSetDevice(device), "select the device");
+  Stream(const Device& device, uintptr_t handle)
+      : device(device), stream_(reinterpret_cast<cudaStream_t>(handle)) {
+    check(cudaSetDevice(device.index), "select the device");
   }
 
   template <class... Arguments>
-  void launch(void (*kernel)(Arguments...), dim3 grid, int threads, size_t shared_bytes,
+  void launch(void (*kernel)(Arguments...), const Launch& shape,
               const Arguments&... arguments) const {
     static_assert((sizeof(Arguments) + ...) <= 4000, "a kernel takes at most 4 KB of arguments");
-    if (shared_bytes > 48 * 1024) {
+    if (shape.shared_bytes > 48 * 1024) {
       // Always the maximum, so that no host thread lowers it under another's launch.
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 limits.shared_bytes),
+                                 device.shared_bytes),
             "reserve shared memory");
     }
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
     cudaLaunchConfig_t config = {};
-    config.gridDim = grid;
-    config.blockDim = dim3(threads);
-    config.dynamicSmemBytes = shared_bytes;
+    config.gridDim = shape.grid;
+    config.blockDim = dim3(shape.threads);
+    config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = stream_;
+    config.attrs = &cluster;
+    config.numAttrs = shape.cluster > 1;
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
   }
 

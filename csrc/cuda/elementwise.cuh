@@ -1,5 +1,5 @@
-// Runs independent element-wise jobs over some tracks, all in one launch.
-// A job has count(layout, track), for host and device, and operator()(layout, track, index).
+// Runs independent element-wise jobs, each over some bands, all in one launch.
+// A job has count(layout, band), for host and device, and operator()(layout, band, index).
 #pragma once
 
 #include <algorithm>
@@ -44,61 +44,66 @@ CWT_DEVICE void copy_row(int lane, int lanes, int columns, Load load, Store stor
 }
 
 template <class Job>
-struct Share {
+struct Task {
+  Span bands;
   Job job;
-  unsigned first_block, blocks;
+  unsigned first_block = 0, blocks = 0;
+
+  // Takes the next blocks of the grid, enough for its largest band.
+  template <class T>
+  void claim(dim3& grid, const Layout<T>& layout, const std::vector<BandPlan>& plans,
+             const Device& device) {
+    constexpr int kBlocksPerProcessor = 16, kMaxGridHeight = 65535;
+    int64_t count = 0;
+    for (int index = bands.begin; index < bands.end; ++index) {
+      count = std::max(count, job.count(layout, plans[index]));
+    }
+    first_block = grid.x;
+    blocks = smaller(ceil_div(count, kMaxThreads), kBlocksPerProcessor * device.processors);
+    grid.x += blocks;
+    grid.y = std::max<unsigned>(grid.y, std::min(bands.end - bands.begin, kMaxGridHeight));
+  }
 
   template <class T>
-  CWT_DEVICE void run(const Layout<T>& layout, const Track& track) const {
+  CWT_DEVICE void run(const Layout<T>& layout) const {
     const unsigned block = blockIdx.x - first_block;
     if (block >= blocks) return;
-    const int64_t count = job.count(layout, track);
 #pragma unroll 1
-    for (int64_t index = block * kMaxThreads + threadIdx.x; index < count;
-         index += blocks * kMaxThreads) {
-      job(layout, track, index);
+    for (int own = bands.begin + blockIdx.y; own < bands.end; own += gridDim.y) {
+      const BandPlan& band = layout.band(own);
+      const int64_t count = job.count(layout, band);
+#pragma unroll 1
+      for (int64_t index = block * kMaxThreads + threadIdx.x; index < count;
+           index += blocks * kMaxThreads) {
+        job(layout, band, index);
+      }
     }
   }
 };
 
+template <class Job>
+Task<Job> on(Span bands, const Job& job) {
+  return {bands, job};
+}
+
 template <class... Jobs>
-struct Shares : Share<Jobs>... {};
+struct Tasks : Task<Jobs>... {};
 
 // Without a stated number of resident blocks, ptxas spills to reach one of its own choosing.
 template <class T, class... Jobs>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == sizeof(float) ? 3 : 1)
-    elementwise_kernel(const __grid_constant__ Layout<T> layout, const Span tracks,
-                       const __grid_constant__ Shares<Jobs...> shares) {
-#pragma unroll 1
-  for (int index = tracks.begin + blockIdx.y; index < tracks.end; index += gridDim.y) {
-    (static_cast<const Share<Jobs>&>(shares).run(layout, layout.tracks[index]), ...);
-  }
-}
-
-// Gives a job the next blocks of the grid, enough for its largest track.
-template <class T, class Job>
-Share<Job> share_for(const Job& job, const Layout<T>& layout, const std::vector<Track>& tracks,
-                     Span span, const Limits& limits, unsigned& total_blocks) {
-  constexpr int kBlocksPerProcessor = 16;
-  int64_t count = 0;
-  for (int index = span.begin; index < span.end; ++index) {
-    count = std::max(count, job.count(layout, tracks[index]));
-  }
-  const auto blocks = static_cast<unsigned>(
-      smaller(ceil_div(count, kMaxThreads), kBlocksPerProcessor * limits.processors));
-  total_blocks += blocks;
-  return {job, total_blocks - blocks, blocks};
+    elementwise_kernel(const __grid_constant__ Layout<T> layout,
+                       const __grid_constant__ Tasks<Jobs...> tasks) {
+  (static_cast<const Task<Jobs>&>(tasks).run(layout), ...);
 }
 
 template <class T, class... Jobs>
 void launch_elementwise(const Stream& stream, const Layout<T>& layout,
-                        const std::vector<Track>& tracks, Span span, const Jobs&... jobs) {
-  constexpr int kMaxGridHeight = 65535;
-  unsigned blocks = 0;
-  const Shares<Jobs...> shares{share_for(jobs, layout, tracks, span, stream.limits, blocks)...};
-  if (blocks == 0) return;
-  const dim3 grid(blocks, std::min(span.end - span.begin, kMaxGridHeight));
-  stream.launch(elementwise_kernel<T, Jobs...>, grid, kMaxThreads, 0, layout, span, shares);
+                        const std::vector<BandPlan>& plans, Task<Jobs>... tasks) {
+  dim3 grid(0, 0);
+  (tasks.claim(grid, layout, plans, stream.device), ...);
+  if (grid.x == 0) return;
+  stream.launch(elementwise_kernel<T, Jobs...>, {grid}, layout, Tasks<Jobs...>{tasks...});
 }
 
 }  // namespace cwt::cuda

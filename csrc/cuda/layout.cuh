@@ -1,47 +1,73 @@
 // Where a pass keeps its data, as kernels see it.
 //
 // Wiring runs one way, so bands are computed one after another, slowest first, and only a band's
-// weights on itself are recurrent. A track is one band in one direction. Its buffers have a row
-// for each firing of each batch row, and none for dormant steps. Units are renumbered slowest
-// first ("ranks"), so a band reads a leading run of them, and the gates of a unit are adjacent.
+// weights on itself are recurrent. A band's buffers have a row for each firing of each batch row,
+// and none for dormant steps. The gates of a unit are adjacent.
 #pragma once
 
 #include "core/cell.h"
 #include "core/schedule.h"
+#include "cuda/mma_tiling.h"
 #include "cuda/scalars.cuh"
-#include "cuda/tiling.h"
 
 namespace cwt::cuda {
 
 enum class Method {
-  kParallel,  // a unit's state never reaches its next firing, so all firings run at once
-  kLoop,      // one launch runs the time loop
-  kStepwise,  // too wide for a block: two launches for each firing
+  kParallel,   // a unit's state never reaches its next firing, so all firings run at once
+  kPlainLoop,  // one launch runs the time loop
+  kMmaLoop,    // likewise, on tensor cores
+  kStepwise,   // too wide for either: a product and a launch for each firing
 };
 
-struct Track {
+// Products' operands come in runs of columns padded with zeros, as tensor cores need.
+CWT_INLINE int padded(int columns) { return round_up(columns, 8); }
+
+// One band in one direction.
+struct BandPlan {
   int64_t period, firings, rows;
-  int64_t first_rows;  // packed rows only: where Layout::tables lists each firing's first row
-  int index, direction, units, first_rank;
+  int64_t origin, steps;  // the positions that this pass covers
+  int64_t first_rows;     // where the table lists each firing's first row; -1 if evenly spaced
+  int index, direction, units, first_segment, segments;
   Method method;
-  Tiling tiling;  // kLoop only
+  bool cublas;  // for its bulk products
+  Tiling tiling;
+  MmaTiling mma;
 
-  // An operand row is [input, 1, previous h by rank]; a weight row matches it.
-  int width;       // what the band reads; no h at all if that is sure to be zero
-  int bulk_width;  // less the recurrent columns
-  int operand_width, operand_stride, weight_width, weight_stride;  // as stored by this pass
-  int d_operand_begin, d_operand_end, d_operand_stride;
-  int d_weight_parts, step_parts;  // the numbers of partial products
+  // An operand row is [input, 1, 1, the slower bands' previous h from fastest to slowest], so
+  // that what is least often alive comes last. The band's own h is first if it is recurrent, and
+  // otherwise last. A weight row matches.
+  int input_column, input_end, slower_end, own_column;
+  int width;                           // beyond it, all would be zero
+  int padded_end;                      // the padded units of this band and the slower ones
+  int operand_begin, d_operand_begin;  // the first columns that this pass stores
+  int d_weight_parts;                  // the number of partial products
 
-  // Offsets of the first firing's row. The initial state takes the `batch` rows before it, and the
-  // reverse direction's rows follow the forward one's.
-  int64_t gates, h, c_before;  // in the reserve
-  int64_t d_sums, d_h;         // in the scratch
-  // Offsets into the scratch.
-  int64_t weights, operands, tiles, step_inputs, step_outputs;
-  int64_t d_c, d_operands, d_weights;
+  // Offsets in the reserve. The initial h takes the `batch` rows before `h`.
+  int64_t gates, h, c_before;
+  // Offsets in the scratch. `carry` is the initial and then the last c, or the gradient of c.
+  int64_t tiles, carry, step_outputs, d_h, d_operands, d_weights;
+  // Likewise, in the call's dtype.
+  int64_t weights, operands, fragments, step_inputs, d_sums;
 
   CWT_INLINE bool recurrent() const { return method != Method::kParallel; }
+
+  // Where its operand rows have the h of itself or of a slower band.
+  CWT_INLINE int column_of(const BandPlan& source) const {
+    return source.index == index ? own_column : slower_end - source.padded_end;
+  }
+
+  // The offsets of a row's column zero.
+  CWT_INLINE int64_t operand(int64_t row) const {
+    return operands + row * (width - operand_begin) - operand_begin;
+  }
+  CWT_INLINE int64_t d_operand(int64_t row) const {
+    return d_operands + row * (width - d_operand_begin) - d_operand_begin;
+  }
+};
+
+// Units that are adjacent both in their band and in the layer.
+struct UnitSegment {
+  int offset, unit;
 };
 
 struct Span {
@@ -50,40 +76,76 @@ struct Span {
 
 template <class T>
 struct Layout {
+  static constexpr int kInlineWords = 340;
+
   T* reserve;
   T* scratch;
-  const Track* tracks;  // slowest band first, directions side by side
-  const int* units;     // the layer's unit of each rank
-  // Packed rows only, otherwise null: each batch row's length, each position's first row, then
-  // the tracks' lists.
-  const int64_t* tables;
   int64_t steps, batch, clock;
-  int inputs, hidden, gates, directions, track_count;
+  int inputs, hidden, gates, directions, band_count;
   Cell cell;
+  Dtype dtype;
+  bool packed;
+  bool save;  // whether the gates are kept for a backward pass
+
+  // The table has the bands, slowest first with directions side by side, and then these parts.
+  int64_t segments;
+  int64_t lengths;  // packed rows only: each batch row's length, then each position's first row
+  // It travels with every launch if it fits.
+  const int64_t* uploaded;
+  int64_t words[kInlineWords];
+
+  CWT_DEVICE const int64_t* table() const { return uploaded ? uploaded : words; }
+
+  CWT_DEVICE const BandPlan& band(int index) const {
+    return reinterpret_cast<const BandPlan*>(table())[index];
+  }
 
   CWT_INLINE bool lstm() const { return cell == Cell::kLstm; }
-  CWT_INLINE int operand_column(int rank) const { return inputs + 1 + rank; }
-  CWT_DEVICE int64_t length(int64_t row) const { return tables ? tables[row] : steps; }
+  CWT_INLINE int sums(const BandPlan& band) const { return gates * band.units; }
+  CWT_INLINE Array<T> operands() const { return {scratch, dtype}; }
+  CWT_DEVICE int64_t length(int64_t row) const { return packed ? table()[lengths + row] : steps; }
 
   // The outer index of a position in a Tensor that is shaped like the input.
   CWT_DEVICE int64_t outer(int64_t position) const {
-    return tables ? tables[batch + position] : position;
+    return packed ? table()[lengths + batch + position] : position;
   }
 
-  // The column of a track's unit in the caller's states.
-  CWT_DEVICE int unit(const Track& track, int own) const { return units[track.first_rank + own]; }
-
-  CWT_DEVICE int output_column(const Track& track, int own) const {
-    return track.direction * hidden + unit(track, own);
+  CWT_DEVICE int64_t first_row(const BandPlan& band, int64_t firing) const {
+    return band.first_rows < 0 ? firing * batch : table()[band.first_rows + firing];
   }
 
-  // The row of the caller's weights behind one of a track's sums.
-  CWT_DEVICE int weight_row(const Track& track, int sum) const {
-    return lstm() ? sum % 4 * hidden + unit(track, sum / 4) : unit(track, sum);
+  // The column of a band's unit in the caller's states.
+  CWT_DEVICE int unit(const BandPlan& band, int own) const {
+    const auto* segment = reinterpret_cast<const UnitSegment*>(table() + segments);
+    segment += band.first_segment + last_where(band.segments, [&](int index) {
+                 return segment[band.first_segment + index].offset <= own;
+               });
+    return segment->unit + own - segment->offset;
+  }
+
+  CWT_DEVICE int output_column(const BandPlan& band, int own) const {
+    return band.direction * hidden + unit(band, own);
+  }
+
+  // The row of the caller's weights behind one of a band's sums.
+  CWT_DEVICE int weight_row(const BandPlan& band, int sum) const {
+    return lstm() ? sum % 4 * hidden + unit(band, sum / 4) : unit(band, sum);
+  }
+
+  // The last index below `count` where a condition holds. It holds for zero, and then stops once.
+  template <class Condition>
+  static CWT_DEVICE int last_where(int count, Condition holds) {
+    int low = 0;
+#pragma unroll 1
+    while (count - low > 1) {
+      const int middle = low + (count - low) / 2;
+      (holds(middle) ? low : count) = middle;
+    }
+    return low;
   }
 };
 
-// A track's firings for one batch row, numbered as visits in the order they are computed.
+// A band's firings for one batch row, numbered as visits in the order they are computed.
 // Steps count from the row's own start, which in reverse is its own last position.
 template <class T>
 class Timeline {
@@ -94,36 +156,29 @@ class Timeline {
   const Schedule schedule;
   const int64_t row, visits, first_step;
 
-  CWT_DEVICE Timeline(const Layout<T>& layout, const Track& track, int64_t row)
-      : schedule{layout.length(row), layout.clock, track.direction == 1},
+  CWT_DEVICE Timeline(const Layout<T>& layout, const BandPlan& band, int64_t row)
+      : schedule{steps_of(band, layout.length(row)), layout.clock + band.origin,
+                 band.direction == 1},
         row(row),
-        visits(schedule.firings(track.period)),
-        first_step(schedule.wait(track.period, 0)),
+        visits(schedule.firings(band.period)),
+        first_step(schedule.wait(band.period, 0)),
         layout_(layout),
-        track_(track) {}
+        band_(band) {}
 
-  CWT_DEVICE int64_t step(int64_t visit) const { return first_step + visit * track_.period; }
-  CWT_DEVICE int64_t outer(int64_t step) const { return layout_.outer(schedule.position(step)); }
+  CWT_DEVICE int64_t step(int64_t visit) const { return first_step + visit * band_.period; }
 
-  // Firings are stored by position.
+  CWT_DEVICE int64_t outer(int64_t step) const {
+    return layout_.outer(band_.origin + schedule.position(step));
+  }
+
+  // Firings are numbered by position. This is its own inverse.
   CWT_DEVICE int64_t firing(int64_t visit) const {
     return schedule.reverse ? visits - 1 - visit : visit;
   }
 
-  // Where a visit is in the track's buffers.
+  // Where a visit is in the band's buffers.
   CWT_DEVICE int64_t buffer_row(int64_t visit) const {
-    if (visit == kInitial) return row - layout_.batch;
-    const int64_t firing = this->firing(visit);
-    return row +
-           (layout_.tables ? layout_.tables[track_.first_rows + firing] : firing * layout_.batch);
-  }
-
-  CWT_DEVICE int64_t at(int64_t visit, int unit) const {
-    return buffer_row(visit) * track_.units + unit;
-  }
-
-  CWT_DEVICE const T* d_operand(int64_t visit) const {
-    return layout_.scratch + (track_.d_operands + buffer_row(visit) * track_.d_operand_stride);
+    return row + (visit == kInitial ? -layout_.batch : layout_.first_row(band_, firing(visit)));
   }
 
   // The visit made on `step`, or kNone.
@@ -134,23 +189,27 @@ class Timeline {
 
   // The visit whose state the band has after `step`, or kNone for zeros. Step -1 is allowed.
   CWT_DEVICE int64_t state_after(int64_t step) const {
-    return track_.recurrent() || step < 0 ? latest(step) : visit_on(step);
+    return band_.recurrent() || step < 0 ? latest(step) : visit_on(step);
   }
 
   // That state's h, or null for zeros.
   CWT_DEVICE const T* h_after(int64_t step) const {
     const int64_t visit = state_after(step);
-    return visit == kNone ? nullptr : layout_.reserve + (track_.h + at(visit, 0));
+    return visit == kNone ? nullptr : layout_.reserve + (band_.h + buffer_row(visit) * band_.units);
   }
 
   // The last visit up to and including `step`.
   CWT_DEVICE int64_t latest(int64_t step) const {
-    return step < first_step ? kInitial : (step - first_step) / track_.period;
+    return step < first_step ? kInitial : (step - first_step) / band_.period;
   }
 
  private:
   const Layout<T>& layout_;
-  const Track& track_;
+  const BandPlan& band_;
+
+  static CWT_DEVICE int64_t steps_of(const BandPlan& band, int64_t length) {
+    return length < band.origin ? 0 : smaller(length - band.origin, band.steps);
+  }
 };
 
 }  // namespace cwt::cuda

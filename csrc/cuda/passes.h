@@ -2,35 +2,39 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "core/problem.h"
+#include "cuda/cublas.h"
 #include "cuda/device.h"
 
 namespace cwt::cuda {
 
-template <class Pointer>
-struct Matrix {
-  Pointer data;
-  int64_t rows, columns, row_stride, column_stride;
-
-  Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+// Both passes of a call must have the same `min_cublas_product`, which orders the reserve's rows.
+struct Options {
+  bool mma;                    // the time loop may run on tensor cores
+  bool tf32;                   // float32 products may round their operands to TF32
+  int64_t min_cublas_product;  // multiply-adds of a band; fewer cost less than calling cuBLAS
+  int64_t min_scratch_bytes;   // inference may take this much, however small its output
 };
 
-// What a pass borrows from torch: its allocator and its cuBLAS.
+// What a pass borrows from torch.
 class Library {
  public:
-  const int64_t min_product;  // in multiply-adds; a smaller one costs less than calling torch
-
-  explicit Library(int64_t min_product) : min_product(min_product) {}
   virtual ~Library() = default;
 
   // Called once in a pass. The memory lasts until the pass returns.
   virtual View allocate_scratch(int64_t count) = 0;
 
-  // out = left × right, each within the scratch or the reserve.
-  virtual void multiply(const Matrix<void*>& left, const Matrix<void*>& right,
-                        const Matrix<void*>& out) = 0;
+  virtual const Cublas& cublas() = 0;
+};
+
+struct Context {
+  Stream stream;
+  Options options;
+  Library& library;
 };
 
 // A pass's results or their gradients.
@@ -44,18 +48,21 @@ struct Gradients {
   Parameters parameters[2];
 };
 
+// Without a reserve, nothing is saved for `backward`.
 template <class T>
 void forward(const Problem& problem, const Results& results, const View& reserve,
-             const Stream& stream, Library& library);
+             const Context& context);
 
 template <class T>
-void backward(const Problem& problem, const View& reserve, const Results& upstream,
-              const Gradients& gradients, const Stream& stream, Library& library);
+void backward(const Problem& problem, const View& reserve, const Results& grad_outputs,
+              const Gradients& gradients, const Context& context);
 
-// Whether every recurrent band's weights stay in registers and shared memory through both passes.
-bool fits_on_chip(const LayerConfig& config, int scalar_bytes, int device);
+// (period, numbers that the reserve holds for each firing of that period), in one direction.
+std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config);
 
-// Throws if the device cannot run this build's kernels.
-void check_kernels(int device);
+// How each band would run: "parallel", "mma", "plain", "streamed" (the plain loop, with weights
+// that do not fit on chip) or "stepwise".
+std::vector<std::string> describe_methods(const LayerConfig& config, Dtype dtype,
+                                          const Options& options, const Device& device);
 
 }  // namespace cwt::cuda

@@ -4,75 +4,97 @@
 #include <vector>
 
 #include "cuda/elementwise.cuh"
-#include "cuda/product.h"
+#include "cuda/passes.h"
 
 namespace cwt::cuda {
 
-struct Needs {
-  bool input = false, state = false, weights = false;
+struct NeedsInputGrad {
+  bool input = false, weights = false;
+};
+
+// The positions that each direction covers. Only inference takes less than the whole.
+struct Window {
+  int64_t begin[2], end[2];
+  bool has_state;
+
+  static Window whole(const Problem& problem) {
+    return {{0, 0}, {problem.steps, problem.steps}, problem.h0.given};
+  }
+};
+
+// Rows of a band whose operands are zero from `width` on.
+struct RowGroup {
+  int begin, end, width;
 };
 
 template <class T>
 class Plan {
  public:
   const Pass pass;
-  const Stream& stream;
+  const Context& context;
   Layout<T> layout = {};
-  std::vector<Track> tracks;
+  std::vector<BandPlan> bands;
+  std::vector<std::vector<RowGroup>> row_groups;  // of each band, widest first
   // In the forward order: one recurrent band, or parallel bands that never read one another.
   std::vector<Span> stages;
-  int64_t reserve_used = 0;
+  int64_t reserve_used = 0, scratch_used = 0;
+  int64_t firing_bytes = 0;  // the part of both that grows with the number of steps
 
-  // Allocates the scratch and queues the copy of the tables to the device.
-  Plan(const Problem& problem, Pass pass, Needs needs, const View& reserve, const Stream& stream,
-       Library& library);
+  Plan(const Problem& problem, Pass pass, const Window& window, bool save, NeedsInputGrad needs,
+       const Context& context);
 
-  Span all() const { return {0, layout.track_count}; }
+  // Takes the memory, and queues the copy of a long table to it. Unless the pass saves, the
+  // reserve is part of the scratch.
+  void bind(T* scratch, const View& reserve);
+
+  Span all() const { return {0, layout.band_count}; }
 
   template <class... Jobs>
-  void run(Span span, const Jobs&... jobs) const {
-    launch_elementwise(stream, layout, tracks, span, jobs...);
+  void run(const Task<Jobs>&... tasks) const {
+    launch_elementwise(context.stream, layout, bands, tasks...);
   }
 
-  // Computes the Product that `describe` returns for each track.
-  template <class Describe>
-  void multiply(Span span, Describe describe) const {
-    std::vector<Product<T>> products;
-    for (int index = span.begin; index < span.end; ++index) {
-      products.push_back(describe(tracks[index]));
-    }
-    cuda::multiply(products, stream, library_);
+  // Matrices in the scratch: in T, and in the call's dtype.
+  Matrix matrix(int64_t offset, int64_t rows, int columns, int stride) const {
+    return {layout.scratch + offset, static_cast<int>(rows), columns, stride};
   }
 
-  Matrix<T*> scratch_matrix(int64_t offset, int64_t rows, int64_t columns, int64_t stride) const {
-    return {layout.scratch + offset, rows, columns, stride, 1};
+  Matrix operand_matrix(int64_t offset, int64_t rows, int columns, int stride) const {
+    return {reinterpret_cast<char*>(layout.scratch) + offset * element_bytes(layout.dtype),
+            static_cast<int>(rows), columns, stride};
   }
 
-  Matrix<T*> operands(const Track& track) const {
-    return scratch_matrix(track.operands, track.rows, track.operand_width, track.operand_stride);
+  Matrix operands(const BandPlan& band, Span rows, Span columns) const {
+    return operand_matrix(band.operand(rows.begin) + columns.begin, rows.end - rows.begin,
+                          columns.end - columns.begin, band.width - band.operand_begin);
   }
 
-  // Some columns of a track's packed weights.
-  Matrix<T*> weights(const Track& track, int begin, int end) const {
-    return scratch_matrix(track.weights + begin, layout.gates * track.units, end - begin,
-                          track.weight_stride);
+  Matrix weights(const BandPlan& band, Span columns) const {
+    return operand_matrix(band.weights + columns.begin, layout.sums(band),
+                          columns.end - columns.begin, band.width);
   }
 
  private:
   const Problem& problem_;
-  Library& library_;
-  std::vector<int> units_;
-  std::vector<int64_t> tables_;
-  int64_t scratch_used_ = 0;
+  const Window window_;
+  std::vector<UnitSegment> segments_;
+  std::vector<int64_t> table_;
+  int64_t table_start_ = 0, reserve_start_ = 0;  // in the scratch
 
   void tabulate_packed_rows();
   void add_band(const Band& band);
-  bool reads_state(const Track& track) const;
-  void place_rows(int64_t Track::* buffer, int width, int64_t& used);
-  void place_in_scratch(Track& track, Needs needs);
-  void place_gradients(Track& track, Needs needs);
-  int64_t take_scratch(int64_t count);
-  void allocate_and_upload(const View& reserve);
+  void place_columns(BandPlan& band) const;
+  int live_width(const BandPlan& band, int64_t position) const;
+  int widest(const BandPlan& band) const;
+  void place_rows(BandPlan& band);
+  void place_in_reserve();
+  void place_in_scratch(BandPlan& band, NeedsInputGrad needs);
+  int64_t take(int64_t count);
+  int64_t take_operands(int64_t count);
 };
+
+// Allocates through torch.
+template <class T>
+T* allocate_scratch(int64_t count, const Context& context);
 
 }  // namespace cwt::cuda

@@ -13,9 +13,8 @@ class Recurrence {
   CWT_DEVICE Recurrence(const Tiling& tiling, const T* tiles)
       : tiling_(tiling),
         tiles_(reinterpret_cast<const Quad<T>*>(tiles)),
-        first_input_(threadIdx.x / tiling.quads * tiling.slots),
-        partial_(tiling.first_partial(threadIdx.x % tiling.quads) +
-                 threadIdx.x / tiling.quads * kLine) {
+        first_input_(first_input(tiling.main)),
+        partial_(partial(tiling.main)) {
     for (int i = threadIdx.x; i < tiling.weights_start; i += blockDim.x) shared()[i] = {};
     if (working()) {
 #pragma unroll 2
@@ -65,11 +64,15 @@ class Recurrence {
   }
 
   CWT_DEVICE void add_gate_sums(const T* output, Quad<T>& totals) const {
+    const auto add_from = [&](int first) {
 #pragma unroll
-    for (int slice = 0; slice < kMaxGateSlices; ++slice) {
-      const Quad<T> part = reinterpret_cast<const Quad<T>*>(output)[slice * kLine];
-      totals.add(part);
-    }
+      for (int slice = first; slice < first + kMaxGateSlices; ++slice) {
+        const Quad<T> part = reinterpret_cast<const Quad<T>*>(output)[slice * kLine];
+        totals.add(part);
+      }
+    };
+    add_from(0);
+    if (has_remainder()) add_from(kMaxGateSlices);
   }
 
  private:
@@ -77,6 +80,7 @@ class Recurrence {
     Quad<T> of_input[4];
   };
   static constexpr int kLine = Tiling::kLine;
+  static constexpr bool kOverflows = kSlots == kManySlots || sizeof(T) > sizeof(float);
 
   const Tiling& tiling_;
   const Quad<T>* const tiles_;
@@ -91,31 +95,52 @@ class Recurrence {
     return {{own[0], own[kLine], own[2 * kLine], own[3 * kLine]}};
   }
 
-  CWT_DEVICE void accumulate(const Slot& weights, int slot, Quad<T> (&sums)[kRows]) const {
+  CWT_DEVICE bool has_remainder() const {
+    return kOverflows && kRows == 1 && tiling_.remainder.quads > 0;
+  }
+
+  static CWT_DEVICE int first_input(const Tiling::Round& round) {
+    return round.slice(threadIdx.x) * round.slots;
+  }
+
+  CWT_DEVICE int partial(const Tiling::Round& round) const {
+    return tiling_.first_partial(round.quad(threadIdx.x)) + round.slice(threadIdx.x) * kLine;
+  }
+
+  CWT_DEVICE void accumulate(const Slot& weights, int input, Quad<T> (&sums)[kRows]) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const Quad<T> values = shared()[row * tiling_.row_quads + first_input_ + slot];
+      const Quad<T> values = shared()[row * tiling_.row_quads + input];
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[row].add(weights.of_input[i], values.at[i]);
     }
   }
 
+  // Slots that are not in registers. Slot zero would read `first_input`.
+  CWT_DEVICE void accumulate(int slot, int end, int first_input, Quad<T> (&sums)[kRows]) const {
+#pragma unroll 1
+    for (; slot < end && slot < kSlots + tiling_.shared_slots; ++slot) {
+      accumulate(read(shared() + tiling_.weights_start, slot - kSlots), first_input + slot, sums);
+    }
+#pragma unroll 1
+    for (; slot < end; ++slot) accumulate(read(tiles_, slot), first_input + slot, sums);
+  }
+
   CWT_DEVICE void multiply_slice() const {
     Quad<T> sums[kRows] = {};
 #pragma unroll
-    for (int slot = 0; slot < kSlots; ++slot) accumulate(held_[slot], slot, sums);
-    if constexpr (kSlots == kManySlots || sizeof(T) > sizeof(float)) {
-#pragma unroll 1
-      for (int slot = 0; slot < tiling_.shared_slots; ++slot) {
-        accumulate(read(shared() + tiling_.weights_start, slot), kSlots + slot, sums);
-      }
-#pragma unroll 1
-      for (int slot = kSlots + tiling_.shared_slots; slot < tiling_.slots; ++slot) {
-        accumulate(read(tiles_, slot), slot, sums);
-      }
-    }
+    for (int slot = 0; slot < kSlots; ++slot) accumulate(held_[slot], first_input_ + slot, sums);
+    if constexpr (kOverflows) accumulate(kSlots, tiling_.main.slots, first_input_, sums);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) shared()[row * tiling_.row_quads + partial_] = sums[row];
+
+    const Tiling::Round& remainder = tiling_.remainder;
+    if (has_remainder() && static_cast<int>(threadIdx.x) < remainder.workers()) {
+      const int begin = tiling_.main.slots;
+      sums[0] = {};
+      accumulate(begin, tiling_.slots, first_input(remainder) - begin, sums);
+      shared()[partial(remainder)] = sums[0];
+    }
   }
 };
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from cwt_ext.backends.padding import fast_widths, widened
 from cwt_ext.backends.reference import connect, weights_of
 from cwt_ext.backends.types import Call, Cell, LayerConfig, Result
 
@@ -29,26 +30,32 @@ class _Weights(NamedTuple):
     slower: Bands
     own: Tensor
     biases: Sequence[Tensor]
+    padded: bool
 
 
-def run(call: Call) -> Result:
+def run(call: Call, padded: bool | None = None) -> Result:
+    """`padded` widens each band to what suits cuDNN: by default, a clockwork layer's on a GPU."""
     config = call.config
+    padded = call.input.is_cuda and not config.dense if padded is None else padded
     steps = len(call.input if call.batch_sizes is None else call.batch_sizes)
     zeros = call.input.new_zeros(config.directions, call.batch, config.hidden_size)
     h0, c0 = (zeros if state is None else state for state in (call.h0, call.c0))
-    if set(config.periods) == {1} and steps <= _MAX_STEPS:
-        return _torch_layer(config.cell, call.input, call.batch_sizes, h0, c0, call.weights)
+    if config.dense and steps <= _MAX_STEPS:
+        layer = _padded_layer if padded else _torch_layer
+        return layer(config.cell, call.input, call.batch_sizes, h0, c0, call.weights)
 
     states = enumerate(zip(h0.split(1), c0.split(1), strict=True))
-    results = [_run_direction(call, direction, h, c) for direction, (h, c) in states]
+    results = [_run_direction(call, direction, h, c, padded) for direction, (h, c) in states]
     outputs, h_n, c_n = zip(*results, strict=True)
     final_c = _cat(c_n, 0) if config.cell == "lstm" else None
     return connect(Result(_cat(outputs, -1), _cat(h_n, 0), final_c), call)
 
 
-def _run_direction(call: Call, direction: int, h: Tensor, c: Tensor) -> Sequence[Tensor]:
+def _run_direction(
+    call: Call, direction: int, h: Tensor, c: Tensor, padded: bool
+) -> Sequence[Tensor]:
     config, reverse, fresh = call.config, direction == 1, call.h0 is None
-    weights = _cut_weights(config, weights_of(call, direction))
+    weights = _cut_weights(config, weights_of(call, direction), padded)
     if call.batch_sizes is None:
         return _cascade(config, weights, call.input, h, c, call.clock, reverse, fresh)
 
@@ -118,8 +125,9 @@ def _recur(
     """Run the firings of a band that remembers. Return every `h` and the last `c`."""
     inputs, w_ih = _inputs(weights, x, histories, active)
     parameters, fired = [w_ih, weights.own, *weights.biases], []
+    layer = _padded_layer if weights.padded else _torch_layer
     for part in inputs.split(_MAX_STEPS) if len(inputs) > _MAX_STEPS else [inputs]:
-        output, h, last_c = _torch_layer(cell, part, None, h, c, parameters)
+        output, h, last_c = layer(cell, part, None, h, c, parameters)
         c = c if last_c is None else last_c
         fired.append(output)
     return _cat(fired, 0), c
@@ -191,6 +199,29 @@ def _torch_layer(
     return Result(output.contiguous(), h_n, c_n[0] if c_n else None)
 
 
+def _padded_layer(
+    cell: Cell,
+    input: Tensor,
+    batch_sizes: Tensor | None,
+    h0: Tensor,
+    c0: Tensor,
+    weights: Sequence[Tensor],
+) -> Result:
+    directions, _, units = h0.shape
+    widths = fast_widths(cell, input.dtype, input.shape[-1], units)
+    if widths == (input.shape[-1], units):
+        return _torch_layer(cell, input, batch_sizes, h0, c0, weights)
+    input = pad(input, (0, widths[0] - input.shape[-1]))
+    h0, c0 = (pad(state, (0, widths[1] - units)) for state in (h0, c0))
+    weights = widened(weights, *widths, bias=len(weights) == 4 * directions)
+    output, h_n, c_n = _torch_layer(cell, input, batch_sizes, h0, c0, weights)
+    return Result(
+        output.unflatten(-1, (directions, widths[1]))[..., :units].flatten(-2).contiguous(),
+        h_n[..., :units].contiguous(),
+        None if c_n is None else c_n[..., :units].contiguous(),
+    )
+
+
 def _in_one_buffer(weights: Sequence[Tensor], directions: int) -> list[Tensor]:
     """Copy weights into cuDNN's layout, matrices first. It would do so itself, with a warning."""
     order = sorted(range(len(weights)), key=lambda index: weights[index].dim() == 1)
@@ -201,7 +232,9 @@ def _in_one_buffer(weights: Sequence[Tensor], directions: int) -> list[Tensor]:
     return [views[order.index(index)].view(weight.shape) for index, weight in enumerate(weights)]
 
 
-def _cut_weights(config: LayerConfig, weights: Sequence[Tensor]) -> dict[int, _Weights]:
+def _cut_weights(
+    config: LayerConfig, weights: Sequence[Tensor], padded: bool
+) -> dict[int, _Weights]:
     by_gate = (weight.unflatten(0, (-1, config.hidden_size)) for weight in weights)
     parts = [_split(config, weight, 1) for weight in by_gate]
     bands = {}
@@ -209,7 +242,7 @@ def _cut_weights(config: LayerConfig, weights: Sequence[Tensor]) -> dict[int, _W
         w_ih, w_hh, *biases = (part[period].flatten(0, 1) for part in parts)
         columns = _split(config, w_hh, 1, fastest=period)
         own = columns.pop(period)
-        bands[period] = _Weights(w_ih, columns, own, biases)
+        bands[period] = _Weights(w_ih, columns, own, biases, padded)
     return bands
 
 

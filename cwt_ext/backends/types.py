@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from types import NoneType
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -23,6 +24,11 @@ class LayerConfig(NamedTuple):
     @property
     def hidden_size(self) -> int:
         return sum(self.group_sizes)
+
+    @property
+    def dense(self) -> bool:
+        """Whether it is torch's own layer."""
+        return max(self.periods) == 1
 
     @property
     def bands(self) -> dict[int, list[int]]:
@@ -56,6 +62,14 @@ class Call(NamedTuple):
     def operands(self) -> tuple[Tensor | None, ...]:
         """What has a gradient: the input, h0, c0 and the weights."""
         return (self.input, self.h0, self.c0, *self.weights)
+
+    def detached(self, dtype: torch.dtype | None = None) -> "Call":
+        """The same call apart from any graph, and in `dtype` if one is given."""
+        operands: list[Any] = [
+            t if t is None else t.detach().to(dtype or t.dtype) for t in self.operands
+        ]
+        input, h0, c0, *weights = operands
+        return self._replace(input=input, h0=h0, c0=c0, weights=weights)
 
 
 class Timing(NamedTuple):

@@ -124,8 +124,11 @@ def _stays_in_float32(call: Call) -> bool:
 
 
 def _takes_dtype(call: Call) -> bool:
-    dtype = autocast_dtype(call.input) or call.input.dtype
-    if dtype != torch.bfloat16 or not call.input.is_cpu:
+    lowered = autocast_dtype(call.input)
+    if not call.input.is_cpu:  # under any autocast, torch's cuDNN call may answer in float16
+        return lowered != torch.bfloat16
+    dtype = lowered or call.input.dtype
+    if dtype != torch.bfloat16:
         return dtype in _DTYPES
     return call.config.cell != "lstm" or not has_amx()  # which torch's LSTM uses, and we do not
 
@@ -146,7 +149,8 @@ def _call_for_kernels(layer: DenseBase, input: Any, hx: Any) -> Call | None:
     if not _takes_dtype(call):
         return None
     first = call if x.is_cpu else layer_of(call, 0, layer.num_layers, x)
-    return call if resolve("auto", first) == "native" else None
+    dtype = None if x.is_cpu else autocast_dtype(call.weights[0])
+    return call if resolve("auto", first, dtype) == "native" else None
 
 
 def _forward_with_resets(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:

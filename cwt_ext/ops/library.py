@@ -7,6 +7,7 @@ clock is a tensor, so a graph serves every clock.
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,12 +17,17 @@ from cwt_ext.backends import native, recompute, reference
 from cwt_ext.backends.autocast import without_autocast
 from cwt_ext.backends.native import autograd
 from cwt_ext.backends.native.buffers import empty_result
-from cwt_ext.backends.selection import auto_backend, resolve
+from cwt_ext.backends.selection import without_timing
 from cwt_ext.backends.types import Call, Cell, GradOutputs, LayerConfig, Result, Timing
 from cwt_ext.ops import eager
 
 # The clock is read on the host, so replaying a CUDA graph would freeze it.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
+
+# Where no tracer can know what a call saves (`stock`, and `auto` on a GPU), its reserve is empty
+# and stands for a graph kept here, for as long as the reserve lives. A copy of the reserve finds
+# none, and then backward repeats the forward pass.
+_graphs: WeakKeyDictionary[torch.UntypedStorage, recompute.Graph] = WeakKeyDictionary()
 
 
 def run(call: Call, backend: str, timing: Timing | None) -> Result:
@@ -68,7 +74,7 @@ def _reserve_key(
     """
     cell, periods, group_sizes, hold, bias = structure
     config = LayerConfig(cell, tuple(periods), tuple(group_sizes), hold, bias, 1)
-    if (auto_backend(device, config, dtype).backend if backend == "auto" else backend) != "native":
+    if without_timing(backend, device) != "native":
         return 0
     sample = torch.empty(1009, 3, 1, dtype=dtype, device="meta")
     state = sample.new_empty(1, 3, config.hidden_size) if has_state else None
@@ -106,11 +112,24 @@ def layer(
     start, timing = _read(clock, resets, align_end)
     call, reserve = Call(config, input, batch_sizes, h0, c0, weights, start), None
     with torch.no_grad(), without_autocast(input.device):
-        if timing is None and resolve(backend, call) == "native":
+        if timing is None and without_timing(backend, input.device) == "native":
             result, reserve = native.require_kernels(input.device).forward(call, save)
+        elif save:
+            result, reserve = _run_and_keep_graph(backend, call)
         else:
             result = eager.run(backend, timing, call)
     return result.output, result.h_n, _or_empty(result.c_n, input), _or_empty(reserve, input)
+
+
+def _run_and_keep_graph(backend: str, call: Call) -> tuple[Result, Tensor]:
+    call, reserve = call.detached(), call.input.new_empty(0)
+    with autograd_inside_operator():
+        wanted = [True] * len(call.operands)
+        graph = recompute.Graph(partial(eager.run, backend, None), call, wanted)
+    _graphs[reserve.untyped_storage()] = graph
+    # The graph may read its results, and compiled code may write over an operator's.
+    parts: list[Any] = [part if part is None else part.detach().clone() for part in graph.result]
+    return Result(*parts), reserve
 
 
 @layer.register_fake
@@ -145,7 +164,7 @@ def _layer_shapes(
         batch = torch.library.get_ctx().new_dynamic_size()
     output, h_n, c_n = empty_result(call, batch)
     reserve = None
-    if save and not input.is_meta and resolve(backend, call) == "native":
+    if save and not input.is_meta and without_timing(backend, input.device) == "native":
         reserve = native.require_kernels(input.device).empty_reserve(call)
     return output, h_n, _or_empty(c_n, input), _or_empty(reserve, input)
 
@@ -177,14 +196,16 @@ def layer_backward(
     start, timing = _read(clock, resets, align_end)
     call = Call(config, input, batch_sizes, h0, c0, weights, start)
     grad_outputs = GradOutputs(grad_output, grad_h_n, grad_c_n)
-    if timing is None and resolve(backend, call) == "native":
+    if timing is None and without_timing(backend, input.device) == "native":
         kernels = native.require_kernels(input.device)
         reserve = cast(Tensor, kernels.forward(call, True)[1]) if reserve is None else reserve
         grads = autograd.gradients(kernels, call, reserve, grad_outputs, wanted)
         return [cast(Tensor, grad) for grad, want in zip(grads, wanted, strict=True) if want]
 
+    graph = None if reserve is None else _graphs.pop(reserve.untyped_storage(), None)
     with autograd_inside_operator(), torch.no_grad():
-        grads = recompute.gradients(partial(eager.run, backend, timing), call, grad_outputs, wanted)
+        graph = graph or recompute.Graph(partial(eager.run, backend, timing), call, wanted)
+        grads = graph.gradients(grad_outputs, wanted)
     # Autograd may return views of one buffer, which an operator may not.
     return [g.clone(memory_format=torch.contiguous_format) for g in grads if g is not None]
 

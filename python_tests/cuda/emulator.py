@@ -23,8 +23,11 @@ HEADERS = Path(__file__).parent / "emulation"
 COMPILER = os.environ.get("CXX", "g++")
 FLAGS = {
     "plain": ["-O1"],
-    "thread": ["-O1", "-g1", "-fsanitize=thread"],
-    "address": ["-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    # Fibers switch stacks behind the sanitizer's back, so it watches only the heap.
+    "address": [
+        *("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"),
+        "--param=asan-stack=0",
+    ],
 }
 H100_SHARED_BYTES = 227 * 1024
 
@@ -33,9 +36,14 @@ class Gpu(ctypes.Structure):
     _fields_ = (
         ("processors", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
+        ("architecture", ctypes.c_int),
         ("stream", ctypes.c_long),
+        ("seed", ctypes.c_int),
         ("launches", ctypes.c_int),
+        ("cublas_calls", ctypes.c_int),
+        ("cublas_work", ctypes.c_long),
         ("failing_launch", ctypes.c_int),
+        ("transposed", ctypes.c_char),
         ("no_barrier", ctypes.c_char * 64),
     )
 
@@ -47,7 +55,7 @@ def build(flavour):
         pytest.skip("the emulation is built with Linux's toolchain")
     kernels = sorted((ROOT / "csrc/cuda").glob("*.cu"))
     command = [
-        *(COMPILER, "-std=c++20", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
+        *(COMPILER, "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden"),
         *("-fno-strict-aliasing", "-w", *FLAGS[flavour], '-DCWT_CUDA_ARCHITECTURES="host"'),
         *(f"-I{path}" for path in (HEADERS, ROOT / "csrc", pybind11.get_include())),
         f"-I{sysconfig.get_path('include')}",
@@ -72,21 +80,28 @@ def load(flavour):
     spec = spec_from_file_location("_cuda", build(flavour))
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
-    return module, Gpu.in_dll(ctypes.CDLL(str(build(flavour))), "emulated_gpu")
+    library = ctypes.CDLL(str(build(flavour)))
+    gemm = ctypes.cast(library.emulated_gemm, ctypes.c_void_p).value
+    return module, Gpu.in_dll(library, "emulated_gpu"), gemm
 
 
 @contextmanager
-def emulated(flavour="plain", processors=2, shared_bytes=H100_SHARED_BYTES):
+def emulated(flavour="plain", processors=2, shared_bytes=H100_SHARED_BYTES, architecture=90):
     """Make `cwt_ext.backends.native.cuda` take CPU tensors. Yields the pretend `Gpu`."""
-    module, gpu = load(flavour)
-    Gpu.__init__(gpu, processors, shared_bytes, 0x5EA, 0, 0, b"")
-    with mock.patch.multiple(
-        cuda,
-        _module=lambda: module,
-        _native=cuda._native.__wrapped__,
-        _fits_on_chip=cuda._fits_on_chip.__wrapped__,
-        _current_stream=lambda index: 0x5EA,
-        _index=lambda device: -1,
+    module, gpu, gemm = load(flavour)
+    Gpu.__init__(gpu, processors, shared_bytes, architecture, 0x5EA, 1, 0, 0, 0, 0, b"\0", b"")
+    cached = ("_device", "_native", "_record_widths", "_methods")
+    with (
+        mock.patch.multiple(
+            cuda,
+            **{name: cache(getattr(cuda, name).__wrapped__) for name in cached},
+            _module=lambda: module,
+            _missing=lambda: None,
+            _gemm=lambda: gemm,
+            _current_stream=lambda index: 0x5EA,
+            device_index=lambda device: -1,
+        ),
+        mock.patch.object(torch.cuda, "current_blas_handle", lambda: 0),
     ):
         yield gpu
 

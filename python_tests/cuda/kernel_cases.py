@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 from emulator import poisoned_memory
@@ -11,8 +10,8 @@ from cwt_ext.backends import reference
 from cwt_ext.backends.native import cuda
 from cwt_ext.backends.types import Call, GradOutputs, LayerConfig, NeedsInputGrad
 
-# Half precision is rounded once, on the way out: half of the last place at worst.
-TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
+# Half precision and TF32 round each product's operands, by half of the last place at worst.
+TOLERANCES = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 EVERYTHING = NeedsInputGrad(True, True, True)
 
 
@@ -32,8 +31,21 @@ class Case:
     clock: int = 0
     dtype: torch.dtype = torch.float32
     cublas: bool = False  # for every product, however small
+    scratch: int = 2**25  # bytes that inference may take; with few, it runs in windows
+    mma: bool = False
+    tf32: bool = False
     needs: NeedsInputGrad = EVERYTHING
     grad_outputs: tuple = (True, True, True)
+
+    @property
+    def kernels(self):
+        threshold = 0 if self.cublas else cuda.MIN_CUBLAS_PRODUCT
+        return cuda.CudaKernels(self.mma, self.tf32, threshold, cuda.MIN_SCRATCH_BYTES)
+
+    @property
+    def tolerance(self):
+        rounded = self.tf32 and self.dtype == torch.float32
+        return TOLERANCES[torch.float16 if rounded else self.dtype]
 
     @property
     def config(self):
@@ -77,9 +89,8 @@ def on_cpu_in_double(call):
 
 def both_passes(case, call):
     """Return the kernels' result, the random gradients given to it, and the call's gradients."""
-    threshold = 0 if case.cublas else cuda.MIN_CUBLAS_PRODUCT
-    with poisoned_memory(), mock.patch.object(cuda, "MIN_CUBLAS_PRODUCT", threshold):
-        result, reserve = cuda.forward(call, True)
+    with poisoned_memory():
+        result, reserve = case.kernels.forward(call, True)
         saved = reserve.clone()
         grad_outputs = GradOutputs(
             *(
@@ -87,7 +98,7 @@ def both_passes(case, call):
                 for part, given in zip(result, case.grad_outputs, strict=True)
             )
         )
-        gradients = cuda.backward(call, reserve, grad_outputs, case.needs)
+        gradients = case.kernels.backward(call, reserve, grad_outputs, case.needs)
     assert torch.equal(reserve, saved), "the reserve was changed, or not wholly written"
     return result, grad_outputs, gradients
 
@@ -103,6 +114,10 @@ def check(case, device="cpu"):
     loss.backward()
 
     found = dict(zip(result._fields, zip(result, expected, strict=True), strict=True))
+    with poisoned_memory():
+        inferred, _ = case.kernels._replace(min_scratch_bytes=case.scratch).forward(call, False)
+    for name, ours, theirs in zip(result._fields, inferred, expected, strict=True):
+        found[f"inferred {name}"] = ours, theirs
     if case.needs.input:
         found["d_input"] = gradients.input, exact.input.grad
     for name in ("h0", "c0"):
@@ -120,7 +135,9 @@ def check(case, device="cpu"):
         error = (ours.cpu().double() - theirs).norm()
         # The floor is the smallest step of the dtype, for gradients that all but vanish.
         floor = torch.finfo(case.dtype).tiny * torch.finfo(case.dtype).eps * ours.numel()
-        assert error <= TOLERANCES[case.dtype] * theirs.norm() + floor, f"{name} of {case}"
+        rounded = case.tolerance > 1e-4  # and then a lone value that cancels is no guide
+        limit = case.tolerance * (theirs.norm() + 0.1 * rounded) + floor
+        assert error <= limit, f"{name} is off by {error / limit:.2g} tolerances in {case}"
 
 
 def random_case(seed):
@@ -145,6 +162,9 @@ def random_case(seed):
         cublas=pick.random() < 0.6,
         needs=NeedsInputGrad(*(pick.random() < 0.75 for _ in range(3))),
         grad_outputs=tuple(pick.random() < 0.75 for _ in range(3)),
+        scratch=pick.choice([0, 500, 2000, 2**25]),
+        mma=pick.random() < 0.6,
+        tf32=pick.random() < 0.5,
     )
 
 
@@ -164,6 +184,7 @@ AWKWARD = {
     "eight_slots_two_rows": Case((1,), (75,), lengths=(3, 1, 1), cublas=True),
     "twelve_slots": Case((1,), (90,), steps=3, batch=1, cublas=True),
     "shared_weights_two_rows": Case((1,), (128,), steps=3, cublas=True),
+    "one_unit_left_over": Case((1,), (129,), steps=3, batch=1, cublas=True),
     "streamed_weights": Case((1,), (171,), steps=3, batch=1, cublas=True),
     "widest_loop": Case((1,), (256,), steps=2, batch=1, cublas=True),
     "wide_double": Case((1,), (131,), steps=3, batch=1, dtype=torch.float64, cublas=True),
@@ -173,8 +194,41 @@ AWKWARD = {
     "split_products": Case((2,), (17,), steps=4, batch=67, inputs=66),
     "many_tracks": Case((2, 4, 6, 8, 10), (1,) * 5, steps=10, batch=1, directions=2),
     "long_tables": Case((2, 3), (2, 1), lengths=(500, 3), cublas=True),
+    "skipped_columns": Case(
+        (1, 2, 4, 3), (3, 9, 2, 4), lengths=(13, 13, 6, 5), directions=2, cublas=True
+    ),
+    "windows": Case((1, 2, 3), (4, 3, 2), lengths=(9, 8, 3), directions=2, scratch=1500),
     "float16": Case((1, 2, 1), (3, 4, 2), dtype=torch.float16, cublas=True),
     "bfloat16": Case((1, 3), (5, 4), hold=True, dtype=torch.bfloat16, cublas=True),
+}
+
+HALF, BFLOAT = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
+TF32 = {"tf32": True}
+
+
+def on_tensor_cores(units, precision, **options):
+    return Case((1,), (units,), mma=True, cublas=True, **{"steps": 3, **precision, **options})
+
+
+MMA = {
+    "one_unit": on_tensor_cores(1, HALF, batch=1),
+    "default_layer": Case((1, 2, 1), (15, 14, 14), mma=True, batch=9, state=False, **TF32),
+    "held_packed": Case(
+        (2, 1),
+        (9, 33),
+        hold=True,
+        lengths=(6, 6, 5, 4, 4, 3, 2, 1, 1),
+        directions=2,
+        mma=True,
+        **HALF,
+    ),
+    "full_block": on_tensor_cores(128, BFLOAT, batch=8),
+    "shared_weights": on_tensor_cores(127, TF32),
+    "cluster_of_three": on_tensor_cores(129, HALF, lengths=(3, 2, 2), directions=2),
+    "two_clusters": on_tensor_cores(171, BFLOAT, batch=9, steps=2),
+    "widest_tf32_cluster": on_tensor_cores(256, TF32, steps=2),
+    "second_round": on_tensor_cores(300, HALF, steps=2),
+    "widest_cluster": on_tensor_cores(512, HALF, steps=2, batch=2),
 }
 
 # For a real GPU: enough rows that they share blocks there too, and products for cuBLAS.

@@ -1,39 +1,31 @@
 """Checks the awkward cases, as a program for a sanitizer to watch.
 
-python run_cases.py cuda                       on a GPU
-python run_cases.py FLAVOUR                    emulated, in one of emulator.FLAGS
-python run_cases.py FLAVOUR FILE:LINE ...      prints the exit status without each such barrier
+python run_cases.py cuda       on a GPU
+python run_cases.py FLAVOUR    emulated, in one of emulator.FLAGS
 """
 
-import os
 import sys
+from contextlib import nullcontext
 
 import torch
 from emulator import emulated
-from kernel_cases import AWKWARD, CROWDED, Case, check
+from kernel_cases import AWKWARD, CROWDED, MMA, check
 
 
-def status_without(barrier, gpu):
-    # A sanitizer ends the process at its first finding, so each barrier gets its own.
-    if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    gpu.no_barrier = barrier.encode()
-    check(Case((1,), (20,), steps=2, batch=1))
-    os._exit(0)
-
-
-def main(flavour, *barriers):
+def main(flavour):
     torch.manual_seed(0)
-    if flavour == "cuda":
-        for case in (*AWKWARD.values(), *CROWDED.values()):
-            check(case, "cuda")
-        return
-    with emulated(flavour) as gpu:
-        if barriers:
-            print(*(status_without(barrier, gpu) for barrier in barriers))
-            return
-        for case in AWKWARD.values():
-            check(case)
+    on_gpu = flavour == "cuda"
+    cases = [*MMA.items(), *AWKWARD.items(), *(CROWDED.items() if on_gpu else ())]
+    failed = False
+    with nullcontext() if on_gpu else emulated(flavour):
+        for name, case in cases:
+            print(name, flush=True)
+            try:
+                check(case, "cuda" if on_gpu else "cpu")
+            except AssertionError as error:
+                print(error, file=sys.stderr)
+                failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """What only a real GPU can show. All of it is skipped without one."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
-from kernel_cases import AWKWARD, CROWDED, EVERYTHING, Case, check
+from kernel_cases import AWKWARD, BFLOAT, CROWDED, EVERYTHING, HALF, MMA, TF32, Case, check
+from torch.utils.checkpoint import checkpoint
 
 from cwt_ext import CWTLSTM
+from cwt_ext.backends import autotune
 from cwt_ext.backends.native import cuda
 from cwt_ext.backends.types import GradOutputs
 
@@ -16,6 +19,8 @@ LARGE = {
     "wide": Case((1, 2, 4, 8), (128,) * 4, steps=24, batch=64, inputs=128),
     "wide_held": Case((1, 2, 4, 8), (192,) * 4, hold=True, steps=24, batch=16, inputs=64),
     "wide_stepwise": Case((1,), (768,), steps=6, batch=64, inputs=64),
+    "many_clusters": Case((1,), (200,), steps=5, batch=515, inputs=16),
+    "long_cluster": Case((1,), (512,), steps=100, batch=9, inputs=16),
     "taller_than_a_grid": Case((1, 2), (2, 1), steps=2, batch=70_000),
 }
 QUEUED = {
@@ -23,28 +28,42 @@ QUEUED = {
     "cublas": LARGE["wide"],
     "packed": AWKWARD["held_packed"],
     "stepwise": AWKWARD["stepwise"],
+    "cluster": MMA["widest_tf32_cluster"],
 }
 
 
 def train(call):
-    result, reserve = cuda.forward(call, True)
-    gradients = cuda.backward(call, reserve, GradOutputs(*result), EVERYTHING)
+    result, reserve = cuda.kernels().forward(call, True)
+    gradients = cuda.kernels().backward(call, reserve, GradOutputs(*result), EVERYTHING)
     return [*result, *gradients[:3], *gradients.weights]
 
 
-@pytest.mark.skipif(
-    not (torch.cuda.is_available() and torch.version.cuda and cuda.architectures()),
-    reason="needs an NVIDIA GPU and a build with CUDA",
+@pytest.mark.parametrize(
+    "precision",
+    [{}, {"dtype": torch.float64}, HALF, *({"mma": True, **each} for each in (HALF, BFLOAT, TF32))],
+    ids=["float32", "float64", "float16", "mma-float16", "mma-bfloat16", "mma-tf32"],
 )
-def test_the_built_kernels_load():
-    """Were they not to, every other test of them would skip, and so seem to pass."""
-    assert cuda.unavailable(torch.device("cuda")) is None
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LARGE)
-def test_large_calls(name, dtype, gpu):
-    check(replace(LARGE[name], dtype=dtype), gpu)
+def test_large_calls(name, precision, gpu):
+    check(replace(LARGE[name], **precision), gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("units", [50, 192, 256, 600, 1100])
+def test_no_path_fails_its_self_check(units, dtype, gpu, undecided):
+    layer = CWTLSTM(20, units, device=gpu, dtype=dtype)
+    layer(torch.randn(12, 9, 20, device=gpu, dtype=dtype))
+    (decision,) = autotune.decisions().values()
+    assert not autotune.faults() and "plain" in decision.passed
+    assert max(decision.seconds.values()) < math.inf
+
+
+def test_auto_first_meets_a_shape_on_autograds_own_thread(gpu, undecided):
+    layer, x = CWTLSTM(3, 7, device=gpu), torch.randn(6, 2, 3, device=gpu, requires_grad=True)
+    state = torch.cuda.get_rng_state()
+    checkpoint(lambda x: layer(x)[0], x, use_reentrant=True).sum().backward()
+    assert {shape.training for shape in autotune.decisions()} == {False, True}
+    assert torch.equal(state, torch.cuda.get_rng_state())
 
 
 @pytest.mark.parametrize("name", QUEUED)
@@ -80,8 +99,9 @@ def test_a_captured_graph_replays_on_new_values(name, gpu):
         torch.testing.assert_close(captured, train(call), rtol=1e-4, atol=1e-3)
 
 
-def test_autograds_own_thread_launches_on_the_captured_stream(gpu):
-    layer = CWTLSTM(3, 7, 2, device=gpu, backend="native")
+@pytest.mark.parametrize("backend", ["native", "auto"])
+def test_autograds_own_thread_launches_on_the_captured_stream(backend, gpu):
+    layer = CWTLSTM(3, 7, 2, device=gpu, backend=backend)
     x = torch.randn(6, 2, 3, device=gpu)
 
     def step():
@@ -109,4 +129,6 @@ def test_the_tensors_choose_the_device(gpu):
 def test_weights_on_the_cpu_are_refused(gpu):
     call = AWKWARD["default_layer"].call(gpu)
     with pytest.raises(RuntimeError, match="wrong device"):
-        cuda.forward(call._replace(weights=[weight.cpu() for weight in call.weights]), False)
+        cuda.kernels().forward(
+            call._replace(weights=[weight.cpu() for weight in call.weights]), False
+        )

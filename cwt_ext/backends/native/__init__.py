@@ -6,20 +6,26 @@ from typing import cast
 
 import torch
 
+from cwt_ext.backends.native import cuda
 from cwt_ext.backends.types import Kernels
 
 
-@cache
 def kernels_for(device: torch.device) -> Kernels | str:
     """Return the kernels that serve `device`, or the reason why none do."""
-    if device.type not in ("cpu", "cuda"):
+    return _fixed_kernels(device) or cuda.unavailable(device) or cuda.kernels()
+
+
+@cache
+def _fixed_kernels(device: torch.device) -> Kernels | str | None:
+    """None for a GPU, whose answer depends on its state and on settings."""
+    if device.type == "cuda":
+        return None
+    if device.type != "cpu":
         return f"there are no kernels for {device.type} devices"
     try:
-        module = import_module(f"{__name__}.{device.type}")
+        return cast(Kernels, import_module(f"{__name__}.cpu"))
     except ImportError as error:
-        return f"the {device.type} kernels did not load ({error})"
-    reason = module.unavailable(device) if device.type == "cuda" else None
-    return reason or cast(Kernels, module)
+        return f"the cpu kernels did not load ({error})"
 
 
 def require_kernels(device: torch.device) -> Kernels:

@@ -13,8 +13,8 @@ from cwt_ext.backends.native import require_kernels
 from cwt_ext.backends.types import IN_MEMORY, Call, GradOutputs, Kernels, NeedsInputGrad, Result
 
 
-def run(call: Call) -> Result:
-    kernels = require_kernels(call.input.device)
+def run(call: Call, kernels: Kernels | None = None) -> Result:
+    kernels = kernels or require_kernels(call.input.device)
     if torch.is_grad_enabled():
         arguments = call.operands
         for argument in arguments:

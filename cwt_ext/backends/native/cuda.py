@@ -1,15 +1,17 @@
-"""The CUDA kernels: lend them torch's memory, stream and cuBLAS. Satisfies `Kernels`.
+"""The CUDA kernels: lend them torch's memory, stream and cuBLAS.
 
 Importing this module never fails and never touches the driver.
 """
 
+import ctypes
 from functools import cache, lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cwt_ext._torch_compat import TORCH_LIBRARY, cudnn_rnn_uses_tf32
 from cwt_ext.backends.native.buffers import (
     arguments,
     empty_gradients,
@@ -18,11 +20,57 @@ from cwt_ext.backends.native.buffers import (
 )
 from cwt_ext.backends.types import Call, Gradients, GradOutputs, LayerConfig, NeedsInputGrad, Result
 
-#: Products of at least this many multiply-adds go to cuBLAS. Smaller ones would take the GPU less
-#: time than the call takes the host, and share a launch of our own.
-MIN_CUBLAS_PRODUCT = 2**27
+#: A band whose bulk product has at least this many multiply-adds uses cuBLAS. Smaller ones would
+#: take the GPU less time than the calls take the host, and share a launch of our own.
+MIN_CUBLAS_PRODUCT = 2**26
 
-_Matrix = tuple[bool, int, tuple[int, int], tuple[int, int]]  # in scratch?, offset, shape, strides
+#: Inference is cut into windows to save memory only beyond this, since each costs launches.
+MIN_SCRATCH_BYTES = 2**25
+
+
+class CudaKernels(NamedTuple):
+    """The kernels with one choice of settings, which both passes of a call must share."""
+
+    mma: bool  # the time loop runs on tensor cores where it can
+    tf32: bool
+    min_cublas_product: int
+    min_scratch_bytes: int
+
+    def forward(self, call: Call, save: bool) -> tuple[Result, Tensor | None]:
+        result = empty_result(call, call.batch)
+        reserve = self.empty_reserve(call) if save else None
+        self._run(_module().forward, call, *result, reserve)
+        return result, reserve
+
+    def backward(
+        self,
+        call: Call,
+        reserve: Tensor,
+        grad_outputs: GradOutputs,
+        needs_input_grad: NeedsInputGrad,
+    ) -> Gradients:
+        gradients = empty_gradients(call, needs_input_grad)
+        self._run(_module().backward, call, reserve, *grad_outputs, *gradients)
+        return gradients
+
+    def empty_reserve(self, call: Call) -> Tensor:
+        size = call.config.directions * weighted_firings(call, _record_widths(call.config))
+        return _empty_sums(call.input, size)
+
+    def methods(self, config: LayerConfig, dtype: torch.dtype, device: torch.device) -> list[str]:
+        """Say how each band would run, in the words of `describe_methods` in passes.h."""
+        return _methods(self, config, dtype, device_index(device))
+
+    def _run(self, function: Any, call: Call, *tensors: Any) -> None:
+        index = call.input.get_device()
+        with torch.cuda.device(index):
+            context = self, _device(index), _current_stream(index), _Library(call.input)
+            function(_native(call.config), *arguments(call), *tensors, *context)
+
+
+def kernels(mma: bool = True) -> CudaKernels:
+    """Return the kernels under today's settings. TF32 follows cuDNN's switch, as `nn.LSTM` does."""
+    return CudaKernels(mma, cudnn_rnn_uses_tf32(), MIN_CUBLAS_PRODUCT, MIN_SCRATCH_BYTES)
 
 
 def architectures() -> list[str]:
@@ -34,94 +82,82 @@ def architectures() -> list[str]:
 
 
 def unavailable(device: torch.device) -> str | None:
-    """Return the reason why the kernels cannot run on `device`, or None if they can."""
+    """Return the reason why the kernels cannot run on `device`, or None if they can.
+
+    A device that fails is asked again next time, since it may only have been busy or full.
+    """
+    if reason := _missing():
+        return reason
+    try:
+        _device(device_index(device))
+    except RuntimeError as error:
+        return f"{error} (they were built for {_module().architectures})"
+    return None
+
+
+def device_index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def indexed(device: torch.device) -> torch.device:
+    """Return the device as a tensor on it would name it."""
+    return torch.device("cuda", device_index(device)) if device.type == "cuda" else device
+
+
+class _Library:
+    """What the compiled code calls back during one pass."""
+
+    def __init__(self, input: Tensor) -> None:
+        self.input = input
+
+    def allocate_scratch(self, count: int) -> Tensor:
+        # Freed while the kernels are still queued, which is safe on the stream that allocated it.
+        self.scratch = _empty_sums(self.input, count)
+        return self.scratch
+
+    def cublas(self) -> tuple[int, int]:
+        return _gemm(), torch.cuda.current_blas_handle()
+
+
+def _empty_sums(input: Tensor, size: int) -> Tensor:
+    return input.new_empty(size, dtype=torch.promote_types(input.dtype, torch.float32))
+
+
+def _current_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+@cache
+def _missing() -> str | None:
     if torch.version.hip:
         return "the kernels are for NVIDIA GPUs, and this torch is for ROCm"
     try:
-        module = _module()
+        _module()
     except ModuleNotFoundError:
         return "cwt-ext was built without CUDA; install it again with nvcc on the PATH"
     except ImportError as error:
         return f"the CUDA kernels did not load ({error})"
     if not torch.cuda.is_available():
         return "torch finds no CUDA device"
-    try:
-        with torch.cuda.device(_index(device)):
-            module.check_kernels(_index(device))
-    except RuntimeError as error:
-        return f"{error} (they were built for {module.architectures})"
-    return None
+    return None if _gemm() else "this torch does not share its cuBLAS"
 
 
-def fits_on_chip(config: LayerConfig, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the recurrent weights stay in registers and shared memory through the time loop."""
-    return _fits_on_chip(config, dtype is torch.float64, _index(device))
-
-
-def forward(call: Call, save: bool) -> tuple[Result, Tensor | None]:
-    result, reserve = empty_result(call, call.batch), empty_reserve(call)
-    _run(_module().forward, call, reserve, *result, reserve)
-    return result, reserve if save else None
-
-
-def backward(
-    call: Call, reserve: Tensor, grad_outputs: GradOutputs, needs_input_grad: NeedsInputGrad
-) -> Gradients:
-    gradients = empty_gradients(call, needs_input_grad)
-    _run(_module().backward, call, reserve, reserve, *grad_outputs, *gradients)
-    return gradients
-
-
-def empty_reserve(call: Call) -> Tensor:
-    """Make room, at any clock, for the gates and state of each firing and of the start."""
-    config, input = call.config, call.input
-    size = weighted_firings(call, zip(config.periods, config.group_sizes, strict=True))
-    size += call.batch * config.hidden_size
-    size *= config.directions * (6 if config.cell == "lstm" else 2)
-    dtype = torch.float64 if input.dtype is torch.float64 else torch.float32
-    return input.new_empty(size, dtype=dtype)
-
-
-class _Workspace:
-    """What the compiled code calls back during one pass."""
-
-    def __init__(self, reserve: Tensor) -> None:
-        self.reserve = reserve
-
-    def allocate_scratch(self, count: int) -> Tensor:
-        # Freed while the kernels are still queued, which is safe on the stream that allocated it.
-        self.scratch = self.reserve.new_empty(count)
-        return self.scratch
-
-    def multiply(self, left: _Matrix, right: _Matrix, out: _Matrix) -> None:
-        # Autocast leaves a call with `out` alone.
-        torch.mm(self._matrix(left), self._matrix(right), out=self._matrix(out))
-
-    def _matrix(self, matrix: _Matrix) -> Tensor:
-        in_scratch, offset, shape, strides = matrix
-        buffer = self.scratch if in_scratch else self.reserve
-        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
-
-
-def _run(function: Any, call: Call, reserve: Tensor, *tensors: Any) -> None:
-    index = call.input.get_device()
-    with torch.cuda.device(index):
-        context = _Workspace(reserve), MIN_CUBLAS_PRODUCT, _current_stream(index)
-        function(_native(call.config), *arguments(call), *tensors, *context)
-
-
-def _current_stream(index: int) -> int:
-    # What torch's own compiled code calls; the public function builds a Python object each time.
-    return torch._C._cuda_getCurrentRawStream(index)
-
-
-def _index(device: torch.device) -> int:
-    return torch.cuda.current_device() if device.index is None else device.index
+@cache
+def _gemm() -> int:
+    """The address of `cublasGemmEx` among the libraries that torch depends on, or zero."""
+    function = getattr(ctypes.CDLL(TORCH_LIBRARY), "cublasGemmEx", None)
+    return ctypes.cast(function or 0, ctypes.c_void_p).value or 0
 
 
 @cache
 def _module() -> Any:
     return import_module("cwt_ext._cuda")
+
+
+@cache
+def _device(index: int) -> Any:
+    with torch.cuda.device(index):
+        return _module().Device(index)
 
 
 @lru_cache(maxsize=256)
@@ -130,5 +166,11 @@ def _native(config: LayerConfig) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _fits_on_chip(config: LayerConfig, float64: bool, index: int) -> bool:
-    return _module().fits_on_chip(_native(config), float64, index)
+def _record_widths(config: LayerConfig) -> list[tuple[int, int]]:
+    return _module().record_widths(_native(config))
+
+
+@lru_cache(maxsize=256)
+def _methods(self: CudaKernels, config: LayerConfig, dtype: torch.dtype, index: int) -> list[str]:
+    like = torch.empty(0, dtype=dtype, device="cpu")
+    return _module().methods(_native(config), like, self, _device(index))

@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from cwt_ext.backends import fixed_choice
 from cwt_ext.forecast.data.windows import Batch, WindowLayout
 from cwt_ext.nn import CWTLSTM
 
@@ -91,6 +92,7 @@ class Ensemble(nn.Module):
         for size, squares in ((self.window_std, levels), (self.change_std, changes)):
             size.copy_(torch.cat(squares).mean(dim=0).sqrt().clamp(min=_SMALLEST_STD))
 
+    @fixed_choice()  # a fit must repeat, and resume, exactly
     def forward(self, batch: Batch, linear: Tensor | None) -> Tensor:
         """(members, origins, steps, targets), given the linear forecast if it is guided."""
         layout = self.layout

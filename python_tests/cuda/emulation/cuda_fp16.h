@@ -24,3 +24,5 @@ inline __half __float2half(float value) {
   const int bits = ((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(size, 10 - exponent)));
   return {static_cast<uint16_t>(std::signbit(value) << 15 | bits)};
 }
+
+inline __half __ushort_as_half(uint16_t bits) { return {bits}; }
