@@ -104,6 +104,8 @@ def _show_scores(metrics: dict[str, Any]) -> None:
         say("", f"All {len(targets)} targets")
         show_table(cells.target_table(targets), labels=2)
         say(metrics["verdict"])
+    if limit := metrics.get("not_backtested"):
+        say(limit)
     say("", *cells.score_notes(metrics))
 
 

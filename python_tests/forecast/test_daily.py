@@ -1,7 +1,10 @@
 """`score` on a growing table, and the commands of the daily routine."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 from forecast_cases import plant, rmse, small
 
 from cwt_ext.cli import main
-from cwt_ext.forecast import InputError, score
+from cwt_ext.forecast import Forecaster, InputError, score
 from cwt_ext.forecast.evaluation.drift import drift
 from cwt_ext.forecast.report import write_report
 
@@ -124,3 +127,24 @@ def test_with_lab_values_a_soft_sensor_must_beat_the_last_of_them(tmp_path):
     latest = model.predict(table, lab=lab)["forecast"].iloc[-1]
     said = re.search(r"latest estimate of y is (\S+)", (tmp_path / "page.html").read_text("utf-8"))
     assert float(said[1]) == pytest.approx(latest, abs=0.06)
+
+
+@pytest.mark.slow
+def test_the_manual_s_script(model, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/daily.md").read_text("utf-8")
+    (tmp_path / "daily.sh").write_text(re.search(r"#!/bin/sh.*?(?=```)", page, re.S)[0])
+    for name, line in {"cwt": f'"{sys.executable}" -m cwt_ext.cli "$@"', "date": "echo 1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")  # so it is Monday, and day 1
+        (tmp_path / name).chmod(0o755)
+
+    def day():
+        environment = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+        return subprocess.run(["sh", tmp_path / "daily.sh"], env=environment).returncode
+
+    model.save(tmp_path / "run")
+    GROWN[:724].to_csv(tmp_path / "plant.csv")
+    assert day() == 0
+    assert list(pd.read_csv(tmp_path / "out/1.csv")["time"]) == [str(GROWN.index[724])]
+    assert "What is coming" in (tmp_path / "out/1.html").read_text("utf-8")
+    assert Forecaster.load(tmp_path / "run").score(GROWN)["points"] == 1000 - 724
+    assert day() == 1

@@ -128,7 +128,7 @@ def test_a_gain_that_may_be_luck_is_not_claimed():
     model, simple = np.random.default_rng(0).normal(size=(2, 60))
     lucky = score(errors(0.93 * model / model.std(), simple / simple.std()))
     assert lucky["skill"] > 0.03 and lucky["significant"] is False
-    assert "no better" in lucky["verdict"] and "luck" in lucky["verdict"]
+    assert "not clearly better" in lucky["verdict"] and "luck" in lucky["verdict"]
     assert "7% below" in score(errors(0.93 * simple, simple))["verdict"]
 
 

@@ -70,8 +70,9 @@ def _against_baselines(scores: Scores, is_soft_sensor: bool) -> str:
         winners = _listed([BASELINES[name] for name in scores["loses_to"]])
         return f"The model loses to {winners}: {errors}."
     if outcome(scores) == "ties":
-        luck = f", a gain of {skill:.0%} that may be luck" if skill and skill > _TIE else ""
-        return f"The model is no better than {rival}: {errors}{luck}."
+        if skill and skill > _TIE:
+            return f"The model is not clearly better than {rival}: {errors}, which may be luck."
+        return f"The model is no better than {rival}: {errors}."
     doubt = " The test is too short to rule out luck." * (scores["significant"] is None)
     return f"The model's RMSE is {skill:.0%} below that of {rival}.{doubt}"
 

@@ -80,7 +80,9 @@ def driver_table(target: str, drivers: list[dict[str, Any]]) -> pd.DataFrame:
         {
             "input": driver["input"] + " (its own past)" * (driver["input"] == target),
             "share": f"{driver['share']:.0%}",
-            "when it rises by 1, the forecast": _effect(driver),
+            "when it rises by 1, the forecast": ""
+            if driver["input"] == target
+            else _effect(driver),
             "lag": "" if driver["lag"] is None else counted(driver["lag"], "step"),
         }
         for driver in drivers
@@ -106,8 +108,6 @@ def score_notes(metrics: Mapping[str, Any]) -> list[str]:
         notes.append(
             "Persistence and seasonal naive read the target, so no soft sensor is held to them."
         )
-    if metrics.get("not_backtested"):
-        notes.insert(0, metrics["not_backtested"])
     if metrics["zero_actuals"]:
         notes.append(f"MAPE leaves out {metrics['zero_actuals']:,} readings of zero.")
     return notes

@@ -102,6 +102,8 @@ def _tone(*targets: Scores) -> Tone:
 def _add_verdict(page: Page, metrics: Mapping[str, Any]) -> None:
     targets = metrics["targets"]
     page.text(metrics["verdict"], _tone(*targets.values()))
+    if limit := metrics.get("not_backtested"):
+        page.text(limit, "neutral")
     if drift := metrics.get("drift"):
         page.text(drift["verdict"], "bad" if drift["drifted"] else "plain")
     if len(targets) > 1:
