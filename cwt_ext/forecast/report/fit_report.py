@@ -96,7 +96,8 @@ def _tone(*targets: Scores) -> Tone:
     outcomes = {outcome(scores) for scores in targets}
     if "loses" in outcomes or any(map(has_narrow_intervals, targets)):
         return "bad"
-    return "good" if outcomes == {"wins"} else "neutral"
+    is_proven = outcomes == {"wins"} and all(scores["significant"] for scores in targets)
+    return "good" if is_proven else "neutral"
 
 
 def _add_verdict(page: Page, metrics: Mapping[str, Any]) -> None:
