@@ -25,6 +25,7 @@ from cwt_ext.tables import Table
 
 _FEWEST_WINDOWS = {"training": 8, "validation": 2}
 _FEWEST_ERRORS = 3
+_HORIZONS_TO_CALIBRATE = 20
 
 
 class _TooFewRows(InputError):
@@ -109,7 +110,7 @@ def fit_table(
     squares = np.ma.masked_invalid(np.square(forecast - actual))
     learnt = data.learnable(parts < TEST, settings.origin_time)
     data.measure(parts < TEST)
-    calibration = Calibration.fit(plan.calibrating, plan.checked, forecast, settings.intervals)
+    calibration = _calibrate(model, plan, forecast, settings)
     # With the choices made and the intervals measured, the validation rows can teach too.
     train_further(model, data, learnt, None, run)
 
@@ -139,13 +140,28 @@ def train_further(
     _follow_rank_zero(model, run.ranks)
 
 
+def _calibrate(model: Model, plan: _Plan, forecast: np.ndarray, settings: Settings) -> Calibration:
+    """Few validation errors are joined by the latest training errors, if those are a fair guide."""
+    data, origins = plan.calibrating, plan.checked
+    wanted = _HORIZONS_TO_CALIBRATE * data.schema.layout.steps
+    if len(origins) < wanted and len(plan.train) and not _learns_everything(settings):
+        earlier = data.at_time_of_day(data.origins(plan.parts < TEST), settings.origin_time)
+        origins = np.sort(earlier[np.argsort(data.times[earlier], kind="stable")[-wanted:]])
+        forecast = point_forecast(model, data, origins)
+    return Calibration.fit(data, origins, forecast, settings.intervals)
+
+
+def _learns_everything(settings: Settings) -> bool:
+    """Such a model needs training rows, and its errors on them are too small."""
+    return not settings.linear or issubclass(model_class(settings.model), Classical)
+
+
 def _plan(table: Table, settings: Settings, roles: Roles) -> _Plan:
     parts = split_rows(table, settings.split, settings.horizon)
     try:
         return _Plan.usual(table, parts, settings, roles)
     except _TooFewRows:
-        must_learn = not settings.linear or issubclass(model_class(settings.model), Classical)
-        if must_learn or not settings.horizon or settings.split != Settings.split:
+        if _learns_everything(settings) or not settings.horizon or settings.split != Settings.split:
             raise
         if (plan := _Plan.short(table, parts, settings, roles)) is None:
             raise

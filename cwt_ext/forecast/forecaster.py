@@ -23,7 +23,7 @@ from cwt_ext.forecast.evaluation.flags import warn
 from cwt_ext.forecast.evaluation.frames import forecast_frame, require_room
 from cwt_ext.forecast.evaluation.intervals import Calibration
 from cwt_ext.forecast.evaluation.lab import Correction, place_samples
-from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios
+from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios, point_forecast
 from cwt_ext.forecast.evaluation.scores import score
 from cwt_ext.forecast.fitted import Fitted
 from cwt_ext.forecast.fitting import fit_table
@@ -34,6 +34,8 @@ from cwt_ext.forecast.training.loop import Epoch, EpochCallback
 from cwt_ext.forecast.training.run import TrainingRun
 from cwt_ext.forecast.updating import updated
 from cwt_ext.tables import Source, Table, as_table
+
+_MOST_TRACKED = 2_048
 
 Names = str | Iterable[str] | None
 
@@ -264,7 +266,25 @@ class Forecaster:
             )
             correction = Correction.of(fitted.model, data, samples, usual)
             widths, bias = correction.half_widths(widths, levels, origins), correction.bias
-        return Scenarios(fitted.model, data, origins, bias).outcome(levels, widths)
+        scenarios = Scenarios(fitted.model, data, origins, bias)
+        if data.schema.horizon and fitted.calibration.rate:
+            widths = self._adapted_widths(data, origins, scenarios.forecast)
+        return scenarios.outcome(levels, widths)
+
+    def _adapted_widths(
+        self, data: Dataset, origins: np.ndarray, forecast: np.ndarray
+    ) -> np.ndarray:
+        """The intervals follow the latest errors on rows that the model has not seen."""
+        fitted, count = self.fitted, len(origins)
+        unseen = data.at_time_of_day(
+            data.origins(fitted.seen.unseen(data)), self.settings.origin_time
+        )
+        if len(earlier := np.setdiff1d(unseen, origins)):
+            earlier = np.sort(earlier[np.argsort(data.times[earlier])[-_MOST_TRACKED:]])
+            origins = np.concatenate([origins, earlier])
+            forecast = np.concatenate([forecast, point_forecast(fitted.model, data, earlier)])
+        levels = self.settings.intervals
+        return fitted.calibration.adapted_half_widths(data, origins, forecast, levels)[:, :count]
 
 
 def _names(names: Names) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 Description, Tensors = dict[str, Any], dict[str, Tensor]
 
 _RENAMED = {
+    "calibration.usual_restlessness": "calibration.usual_volatility",
     "model.trust": "model.blend_weights",
     "model.network.swing": "model.network.window_std",
     "model.network.jitter": "model.network.change_std",
@@ -41,6 +42,7 @@ def _from_1(description: Description, tensors: Tensors) -> None:
     description["trained"] = description["seen"]
     if {"model.tolerance", "model.linear.tolerance"} & tensors.keys():
         _without_structural_forecast(description, tensors)
+    tensors["calibration.rate"] = torch.zeros(())  # its intervals adapt only after an update
     for old, new in _RENAMED.items():
         if old in tensors:
             tensors[new] = tensors.pop(old)

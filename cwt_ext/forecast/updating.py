@@ -56,7 +56,7 @@ def updated(
     fresh = data.at_time_of_day(data.origins(untrained), settings.origin_time)
     if len(news := fresh[unseen[fresh + settings.horizon]]):
         forecast = point_forecast(fitted.model, data, news)
-        result.calibration = fitted.calibration.updated(data, news, forecast)
+        result.calibration = fitted.calibration.updated(data, news, forecast, settings.intervals)
 
     origins = data.learnable(everything, settings.origin_time)
     learnt = fitted.summary.get("learnt_windows", fitted.summary["training_windows"])

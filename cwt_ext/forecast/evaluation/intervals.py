@@ -1,66 +1,136 @@
-"""Prediction intervals from the errors on validation rows (split conformal prediction).
+"""Prediction intervals: split conformal prediction, adapted to the errors seen since.
 
-An error is measured in units of how restless the target was in its window, so intervals widen
-in rough spells and narrow in calm ones.
+An error is measured in units of the target's volatility in its window, so intervals widen in rough
+spells and narrow in calm ones. Widths start as quantiles of validation errors. Each later miss then
+widens an interval and each hit narrows it, as in adaptive conformal inference (Gibbs and Candès).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Self
 
 import numpy as np
-import torch
 
 from cwt_ext.forecast.data.dataset import Dataset
+
+_ERRORS_FOR_A_QUANTILE = 30
+_FEWEST_ERRORS = 3
+_SLOWEST_RATE, _FASTEST_RATE = 0.05, 0.5
+_NARROWEST, _WIDEST = np.log(0.2), np.log(20)
+_MOST_BLOCKS = 4_096
 
 
 @dataclass(frozen=True)
 class Calibration:
     widths: np.ndarray  # (levels, steps, targets)
-    usual_restlessness: np.ndarray  # (targets,)
+    usual_volatility: np.ndarray  # (targets,)
+    rate: np.ndarray  # how far a row of misses moves the logarithm of the widths
 
     @classmethod
     def fit(
         cls, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
-    ) -> "Calibration":
-        usual = _restlessness(data, origins, 0).mean(axis=0)
+    ) -> Self:
+        usual = _volatility(data, origins, 0).mean(axis=0)
         usual[usual == 0] = 1
-        actual = data.actual[origins[:, None] + np.array(data.schema.layout.leads)]
-        sizes = np.sort(np.abs(actual - forecast) / _unit(data, origins, usual), axis=0)
-        counts = (~np.isnan(sizes)).sum(axis=0)  # NaN sorts last
+        errors = np.abs(_actual(data, origins, data.actual) - forecast)
+        sizes = np.sort(errors / _unit(data, origins, usual), axis=0)
+        counts, steps = (~np.isnan(sizes)).sum(axis=0), sizes.shape[1]  # NaN sorts last
         ranks = np.ceil(np.multiply.outer(levels, counts + 1)).clip(1, counts.clip(1)).astype(int)
-        widths = np.take_along_axis(sizes, ranks - 1, axis=0)
-        # The largest of n errors holds only n / (n + 1). Past that, a normal tail carries it on.
-        wanted = _normal_width(np.array(levels))[:, None, None]
-        widths *= (wanted / _normal_width(counts.clip(1) / (counts.clip(1) + 1))).clip(1)
-        # A step at which a sparse target was never read gets that target's widest interval.
-        widest = np.nan_to_num(widths).max(axis=1, keepdims=True)
-        return cls(np.where(np.isnan(widths), widest, widths), usual)
+        quantiles = np.nan_to_num(np.take_along_axis(sizes, ranks - 1, axis=0))
+        # A quantile of few errors is mostly luck, so it gives way to their mean and a usual shape.
+        independent = counts / np.sqrt(steps)
+        shaped = _mean_by_step(sizes, counts) * _student_widths(levels, independent.max(axis=0))
+        share = independent / (independent + _ERRORS_FOR_A_QUANTILE)
+        # The fewer the horizons behind the widths, the faster they must learn.
+        horizons = len(np.unique(origins - data.start[origins])) / steps
+        rate = np.clip(2 / np.sqrt(horizons), _SLOWEST_RATE, _FASTEST_RATE)
+        return cls(share * quantiles + (1 - share) * shaped, usual, np.array(rate))
 
-    def updated(self, data: Dataset, origins: np.ndarray, forecast: np.ndarray) -> "Calibration":
-        """Scale the widths by how large these errors are for them; more, if there are many."""
-        actual = data.actual[origins[:, None] + np.array(data.schema.layout.leads)]
-        if not len(self.widths):
-            return self
-        ratios = np.abs(actual - forecast) / self.half_widths(data, origins)[-1].clip(1e-300)
-        weight = len(origins) / (len(origins) + 200)
-        ratio = np.nan_to_num(np.nanquantile(ratios, 0.95, axis=(0, 1)), nan=1).clip(0.1, 10)
-        return Calibration(self.widths * ratio**weight, self.usual_restlessness)
+    def updated(
+        self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
+    ) -> Self:
+        """With these errors taken in for good."""
+        adapting = replace(self, rate=np.array(max(float(self.rate), _SLOWEST_RATE)))
+        factors, last = adapting._track(data, origins, forecast, levels)
+        position = origins - data.start[origins]
+        later = factors[:, position >= np.median(position)].mean(axis=1)
+        factor = np.exp((later + last[:, np.unique(data.series[origins])].mean(axis=1)) / 2)
+        return replace(adapting, widths=_nested(self.widths * factor[:, None], levels))
 
     def half_widths(self, data: Dataset, origins: np.ndarray) -> np.ndarray:
         """(levels, origins, steps, targets), in the table's units."""
-        return self.widths[:, None] * _unit(data, origins, self.usual_restlessness)
+        return self.widths[:, None] * _unit(data, origins, self.usual_volatility)
+
+    def adapted_half_widths(
+        self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
+    ) -> np.ndarray:
+        """`half_widths`, each after those errors of `forecast` that its origin has seen."""
+        factors, _ = self._track(data, origins, forecast, levels)
+        return _nested(self.half_widths(data, origins) * np.exp(factors[:, :, None]), levels)
+
+    def _track(
+        self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Log factors on the widths: (levels, origins, targets), and the last for each series."""
+        readings = np.where(data.findings.measured, data.actual, np.nan)
+        errors = np.abs(_actual(data, origins, readings) - forecast)
+        errors /= _unit(data, origins, self.usual_volatility)
+        series, position = data.series[origins], origins - data.start[origins]
+        distinct = np.unique(position)
+        stride = 1 + len(distinct) // _MOST_BLOCKS
+        firsts, leads = distinct[::stride], np.array(data.schema.layout.leads).clip(1)
+        order = np.argsort(position, kind="stable")
+        blocks = np.split(order, np.searchsorted(position[order], firsts[1:]))
+
+        state = np.zeros((data.series[-1] + 1, len(levels), errors.shape[2]))
+        due = np.zeros((len(firsts) + 1, *state.shape))  # by the block that first sees the outcome
+        factors = np.empty((len(origins), *state.shape[1:]))
+        widths, allowed = self.widths.swapaxes(0, 1), 1 - np.array(levels)[:, None]
+        step = self.rate / (stride * len(leads))
+        for number, at in enumerate(blocks):
+            state = (state + due[number]).clip(_NARROWEST, _WIDEST)
+            factors[at] = factor = state[series[at]]
+            sizes = errors[at, :, None]
+            surplus = ((sizes > widths * np.exp(factor[:, None])) - allowed) * ~np.isnan(sizes)
+            seen = np.searchsorted(firsts, position[at, None] + leads)
+            np.add.at(due, (seen, series[at, None]), step * surplus)
+        return factors.swapaxes(0, 1), (state + due[-1]).swapaxes(0, 1)
 
 
-def _normal_width(levels: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(levels).erfinv().numpy()
+def _actual(data: Dataset, origins: np.ndarray, readings: np.ndarray) -> np.ndarray:
+    return readings[origins[:, None] + np.array(data.schema.layout.leads)]
+
+
+def _nested(widths: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+    """Each level adapts by itself, but stays wider than the one below, if only as a flat tail."""
+    growth = np.reshape(levels, (-1, *[1] * (widths.ndim - 1)))
+    return np.maximum.accumulate(widths / growth) * growth
+
+
+def _mean_by_step(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A step with too few errors takes the mean of the step before, grown as a random walk's."""
+    means = np.nansum(sizes, axis=0) / counts.clip(1)
+    known = counts >= counts.max(axis=0).clip(max=_FEWEST_ERRORS)
+    steps = np.arange(len(counts))[:, None]
+    source = np.maximum.accumulate(np.where(known, steps, known.argmax(axis=0)))
+    growth = np.sqrt((steps + 1) / (source + 1)).clip(1)
+    return np.take_along_axis(means, source, axis=0) * growth
+
+
+def _student_widths(levels: Sequence[float], errors: np.ndarray) -> np.ndarray:
+    """Student's quantiles by their series in 1 / df, over the mean size of t with 6 df."""
+    z = np.array([NormalDist().inv_cdf((1 + level) / 2) for level in levels])[:, None, None]
+    df = errors.clip(2, 6)
+    return (z + (z**3 + z) / (4 * df) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * df**2)) / 0.918
 
 
 def _unit(data: Dataset, origins: np.ndarray, usual: np.ndarray) -> np.ndarray:
     # Half of the usual is added because a calm window is no promise of a calm horizon.
-    return (_restlessness(data, origins, usual) + usual / 2)[:, None] * data.scale(origins)
+    return (_volatility(data, origins, usual) + usual / 2)[:, None] * data.scale(origins)
 
 
-def _restlessness(data: Dataset, origins: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
+def _volatility(data: Dataset, origins: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
     """The mean scaled change from row to row in each window: (origins, targets)."""
     changes = data.schema.window - 1
     if not data.schema.horizon or not changes:

@@ -1,0 +1,92 @@
+"""The structural forecast, against a Kalman filter and on series whose best error is known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from forecast_cases import rmse
+
+from cwt_ext.forecast import Forecaster
+from cwt_ext.forecast.data.windows import WindowLayout, Windows
+from cwt_ext.forecast.models.structural import StructuralMixture, autocovariance, whitening
+
+
+def timed(values, step):
+    return pd.DataFrame({"y": values}, pd.date_range("2001-01-01", periods=len(values), freq=step))
+
+
+def forecast_of_one_candidate(y, origins, horizon, power):
+    """Noise of variance 1, a random walk of 0.2, and an AR(1) term of 2 that lasts 5 rows."""
+    layout = WindowLayout(1, horizon, 1, 1, 0, 0, 0, 0, context=len(y))
+    column, first = torch.tensor(y, dtype=torch.float32)[:, None], torch.zeros(len(y), dtype=int)
+    windows = Windows(layout, column, column, column, first, first, 0 * column, column**0)
+    mixture = StructuralMixture(layout)
+    candidate = torch.tensor([[np.exp(power), 1, 0.2, 2, 5, 1e-20, 1, 1e-20]]).log().float()
+    mixture.load_state_dict({"candidates": candidate, "log_weights": torch.zeros(1)})
+    return mixture(windows, torch.tensor(origins))[..., 0].numpy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("logs", [False, True])
+def test_a_candidate_forecasts_as_a_kalman_filter_does_from_any_length_of_history(logs):
+    structural = pytest.importorskip("statsmodels.tsa.statespace.structural")
+    y = 50 + np.random.default_rng(0).normal(size=60).cumsum()
+    origins, phi = [0, 3, 20, 59], np.exp(-1 / 5)
+    ours = forecast_of_one_candidate(y, origins, 6, power=-20 if logs else 20)
+    for origin, forecast in zip(origins, ours, strict=True):
+        seen = np.log(y[: origin + 1]) if logs else y[: origin + 1]
+        model = structural.UnobservedComponents(
+            np.r_[seen, [np.nan] * 6], "llevel", autoregressive=1, use_exact_diffuse=True
+        )
+        theirs = model.filter([1, 0.2, 2 * (1 - phi**2), phi]).forecasts[0, -6:]
+        np.testing.assert_allclose(forecast, np.exp(theirs) if logs else theirs, rtol=1e-4)
+
+
+def test_levinsons_recursion_inverts_the_cholesky_factor():
+    candidates = 2 * torch.randn(20, 16, generator=torch.Generator().manual_seed(0))
+    by_lag, rows = autocovariance(candidates, (4, 12), 50), torch.arange(50)
+    covariance = (by_lag / by_lag[:, :1])[:, (rows[:, None] - rows).abs()]
+    expected = torch.linalg.cholesky(covariance).inverse().float()
+    torch.testing.assert_close(whitening(by_lag), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_growth_with_a_season_that_grows_too_is_followed_from_few_rows(seed):
+    months, random = np.arange(120), np.random.default_rng(seed)
+    truth = 100 * np.exp(0.015 * months + np.tile(random.normal(0, 0.2, 12), 10))
+    table = timed(truth * np.exp(random.normal(0, 0.02, 120)), "MS")
+    result = Forecaster(horizon=12, model="linear").fit(table, "y").backtest(table)
+    assert rmse(result) < 0.03 * result["actual"].mean()  # the noise alone is 0.02
+    assert (result["flags"] == "").mean() > 0.2
+
+
+@pytest.mark.slow
+def test_a_weekly_pattern_is_read_from_beyond_the_window():
+    random = np.random.default_rng(0)
+    week = random.normal(0, 3, 168) + np.repeat(random.normal(0, 3, 7), 24)
+    table = timed(50 + np.tile(week, 14) + random.normal(size=14 * 168), "h")
+    model = Forecaster(horizon=24, model="linear").fit(table, "y")
+    assert model.describe()["window"] < 168 < model.describe()["context"]
+    result = model.backtest(table)
+    assert rmse(result) < 1.25  # the mean of four weeks scores 1.12, and last week 1.41
+
+    then = result[result["origin"] == table.index[2100]]
+    context = table.iloc[2101 - model.describe()["context"] : 2101]
+    np.testing.assert_allclose(model.predict(context)["forecast"], then["forecast"], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_unlike_series_in_one_table_are_each_forecast_in_their_own_way():
+    random = np.random.default_rng(0)
+    kinds = {
+        "walk": lambda: random.normal(size=100).cumsum(),
+        "season": lambda: np.tile(random.normal(0, 4, 4), 25) + random.normal(size=100),
+    }
+    tables = [
+        timed(k(), "QS").assign(id=f"{name}{n}") for name, k in kinds.items() for n in range(6)
+    ]
+    table = pd.concat(tables).reset_index()
+    result = Forecaster(model="linear").fit(table, "y", series="id").backtest(table)
+    for name in kinds:
+        assert rmse(result[result["series"].str.startswith(name)]) < 1.15  # each has noise of 1
