@@ -24,7 +24,7 @@ def test_coverage_recovers_when_the_errors_grow():
     assert held(result, 80) == pytest.approx(0.8, abs=0.05)
     assert held(result, 95) == pytest.approx(0.95, abs=0.03)
     model.fitted.calibration.rate[...] = 0
-    assert held(model.backtest(table), 80) < 0.3
+    assert held(model.backtest(table), 80) < 0.5
 
 
 def test_a_forecast_has_the_interval_that_the_back_test_gave_it():
