@@ -65,14 +65,19 @@ def evaluated_while_tracing(function: _Function) -> _Function:
     return function
 
 
-def outside_dynamo(function: _Function) -> _Function:
-    """`torch.compiler.disable`, unless that would import Dynamo, which then cannot be tracing."""
-    return _disabled(function) if "torch._dynamo" in sys.modules else function
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, which would import Dynamo even where nothing is compiled."""
+    disabled = torch._disable_dynamo(function)
+
+    def call(*arguments: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return call
 
 
-@cache
-def _disabled(function: _Function) -> _Function:
-    return torch.compiler.disable(function)
+def dynamo_traces_rnns() -> bool:
+    """Whether Dynamo is tracing, and has been told to enter torch's recurrent layers."""
+    return torch.compiler.is_dynamo_compiling() and torch._dynamo.config.allow_rnn
 
 
 @cache

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from cwt_ext._torch_compat import has_amx, outside_dynamo, rnn_weights
+from cwt_ext._torch_compat import dynamo_traces_rnns, has_amx, outside_dynamo, rnn_weights
 from cwt_ext.backends.autocast import converted, without_autocast
 from cwt_ext.backends.selection import resolve
 from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
@@ -38,8 +38,8 @@ class DenseBase(nn.RNNBase):
     ) -> tuple[Any, Any]:
         """As torch's layer. Where the (steps, batch) mask `resets` is true, that row's state is
         zero before the step."""
-        if not torch.compiler.is_compiling():
-            return outside_dynamo(_forward)(self, input, hx, resets)
+        if not dynamo_traces_rnns():
+            return _forward(self, input, hx, resets)
         if resets is None:
             return super().forward(input, hx)
         return _forward_with_resets(self, input, hx, resets)
@@ -78,6 +78,7 @@ class RNN(DenseBase, nn.RNN):
     torch_class = nn.RNN
 
 
+@outside_dynamo
 def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
     if resets is None and (results := _infer(layer, input, hx)):
         return results

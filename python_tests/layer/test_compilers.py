@@ -208,6 +208,7 @@ class OutputOnly(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_jit_trace_records_the_layer_and_not_its_result(build, randn):
     layer, x = build(), randn(8, 4, 3)
     assert_same(torch.jit.trace(OutputOnly(layer), randn(5, 2, 3))(x), layer(x)[0])

@@ -228,6 +228,8 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_every_tracer_that_takes_torchs_layers(kind, tracer, tmp_path):
+    if tracer in ("script", "trace") and not hasattr(torch.jit, tracer):
+        pytest.skip("this torch has no TorchScript")
     torch.compiler.reset()
     model, (example, x) = Model(kind).eval(), torch.randn(2, 5, 2, 3)
     expected = model(x)
