@@ -1,6 +1,6 @@
 """Inject faults and real changes into public data, and count how often the 95% interval holds.
 
-    python bench/faults.py DATA [--models FOLDER] [--only NAME]
+    python bench/faults.py DATA [--models FOLDER] [--only TASK ...]
 
 DATA holds the files named below; docs/results.md says where they are published. Each event starts
 again and again in the test rows, lasts two windows, and is scored from its first row until a window
@@ -10,6 +10,7 @@ are left out. The input that fails is the one most correlated with the target.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,6 @@ TASKS = {
     ),
     "turbine": ("turbine_emission.csv", {"horizon": 0}, {"target": "NOX", "drop": "CO"}),
 }
-MOST_TEST_ROWS = 3_000
 
 
 def width(values):
@@ -90,11 +90,11 @@ def events(frame, target, feed, is_known, horizon, since):
     yield "real: input step", frame.assign(**{feed: stepped, target: real}), real
 
 
-def study(model, table):
+def study(model, table, test_rows):
     schema = model.fitted.schema
     window, leads, target = schema.window, np.array(schema.layout.leads), schema.targets[0].name
     start = table.frame.index.astype(str).get_loc(model.describe()["split"]["test"]["start"])
-    stop = start + min(MOST_TEST_ROWS, model.describe()["split"]["test"]["rows"])
+    stop = start + min(test_rows, model.describe()["split"]["test"]["rows"])
     frame = table.frame.iloc[start - 1_000 : stop]
     numeric = [c.name for c in schema.past + schema.known if frame[c.name].nunique() > 32]
     feed = frame[numeric].corrwith(frame[target]).abs().idxmax() if numeric else None
@@ -134,22 +134,23 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", type=Path, help="keep the fitted models here, and reuse them")
-    parser.add_argument("--only", default="", help="the tasks with this in their name")
-    parser.add_argument("--epochs", type=int, default=30)
+    parser.add_argument("--only", nargs="+", choices=TASKS)
+    parser.add_argument("--rows", type=int, default=1_200, help="the most test rows of a task")
+    parser.add_argument("--set", type=json.loads, default={}, help='settings: {"epochs": 3}')
     options = parser.parse_args()
     found = {}
     for name, (file, settings, roles) in TASKS.items():
-        if options.only not in name:
+        if options.only and name not in options.only:
             continue
         table = as_table(options.data / file, resample=roles.get("resample"))
         folder = options.models and options.models / name
         if folder and folder.exists():
             model = Forecaster.load(folder)
         else:
-            model = Forecaster(**settings, epochs=options.epochs, device="cpu").fit(table, **roles)
+            model = Forecaster(**settings | options.set).fit(table, **roles)
             if folder:
                 model.save(folder)
-        found[name] = study(model, table)
+        found[name] = study(model, table, options.rows)
     titles = {
         "held": "Share of the truth inside the 95% interval",
         "flagged": "Share of origins flagged",

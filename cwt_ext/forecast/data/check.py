@@ -86,47 +86,51 @@ class Findings:
 def check_numbers(
     name: str, role: str, channel: int, trace: Trace, profile: Profile, window: int
 ) -> Finding | None:
-    """A target may leave its range, as it does when it grows. What is known ahead may jump."""
-    values, since = trace.values, trace.last_read
-    excess = profile.excess(values)
-    outside, missing = excess > OUTSIDE, trace.missed >= profile.pause
-    frozen = (trace.run > profile.longest_run) & (role != "known")
+    """`window` is how many rows of the column a forecast reads."""
+    values, since, rows = trace.values, trace.last_read, np.arange(len(trace.values))
+    missing = trace.missed >= profile.pause
+    frozen = (trace.run > profile.longest_run) & (role != "known")  # a plan may stay as it is
     if frozen.any():
         resting = np.isin(trace.readings[since], profile.rests)
         frozen &= ~resting | (trace.run > profile.longest_rest)
         since = np.where(frozen, trace.run_start - 1, since)  # it may have died with a jump
 
-    rows = np.arange(len(values))
-    inside = last_marked(trace.present & ~outside) if outside.any() else rows
-    doubted, faulty, held = missing | frozen, frozen, None
-    if role != "targets" and outside.any():
-        # Real values drift out of their range, and faulty ones leap.
+    excess = profile.excess(values)
+    outside = leapt = excess > OUTSIDE
+    inside = rows
+    if outside.any():  # real values drift out of their range, and faulty ones leap
+        inside = last_marked(trace.present & ~outside)
         leap = np.abs(values[np.minimum(inside + 1, rows)] - values[inside])
-        leapt = np.where(inside >= trace.start, leap > _STRANGE * profile.jump, excess > FAR)
-        doubted, faulty = doubted | outside, faulty | outside & leapt
-        since = np.where(outside, np.minimum(since, inside), since)
-    if (since != trace.last_read).any() or (doubted & outside).any():
-        held = np.where(since >= trace.start, values[since], np.where(outside, 0, values))
+        leapt = outside & np.where(
+            inside >= trace.start, leap > _STRANGE * profile.jump, excess > FAR
+        )
 
-    leaps = faulty & outside & (role == "past")
-    shift, moves = None, leaps != leaps[trace.before]
-    if role != "known":
-        # Jumps count from the last plausible reading, or the end of a fault would pass for one.
-        first = (rows - window + 1).clip(trace.start)
-        first = np.minimum(inside[first], np.where(frozen, since, rows)[first]).clip(trace.start)
-        shift = _shift(values, trace, profile, missing, first, window, role)
-    if shift is not None:
-        moves |= shift.jumps | (shift.is_flat > shift.is_flat[trace.before])
-        if role == "past" and held is not None:  # a sensor that keeps jumping is of no use
-            erratic = count_marked(shift.jumps, first, rows) > 2
-            shift.applies[erratic & (last_marked(leaps) >= first)] = False
-    marks = {"out_of_range": outside, "missing": missing, "frozen": frozen}
-    marks = {kind: rows for kind, rows in marks.items() if rows.any()}
-    if not marks and shift is None:
+    # Jumps count from the last plausible reading, or the end of a fault would pass for one.
+    first = (rows - window + 1).clip(trace.start)
+    first = np.minimum(inside[first], np.where(frozen, since, rows)[first]).clip(trace.start)
+    shift = _shift(trace, profile, missing, leapt, first, window, role == "targets")
+    if not (shift or missing.any() or frozen.any() or outside.any()):
         return None
+
+    if role == "targets":  # it may leave its range by growing
+        sudden = shift is not None and last_marked(shift.applies) > inside
+        outside, doubted, faulty = outside & (sudden | (excess > FAR)), missing | frozen, frozen
+    else:
+        since = np.where(outside, np.minimum(since, inside), since)
+        doubted, faulty = missing | frozen | outside, frozen | leapt
+    held = None
+    if (frozen | doubted & outside).any():
+        held = np.where(since >= trace.start, values[since], np.where(outside, 0, values))
     age = np.where(doubted, trace.age(since), 0).astype(np.float32)
-    if shift is not None:  # a jump hides the ordinary change of its row
-        age = np.maximum(age, shift.applies)
+    moves = (leapt != leapt[trace.before]) & (role == "past")
+    if shift is not None and role != "known":
+        moves |= shift.jumps | (shift.is_flat > shift.is_flat[trace.before])
+    if shift is not None and role != "targets":
+        erratic = count_marked(shift.jumps, first, rows) > 2  # then its changes are of no use
+        shift.applies[erratic & (last_marked(leapt) >= first)] = False
+        age = np.maximum(age, shift.applies)  # a jump hides the ordinary change of its row
+    marks = {"out_of_range": outside, "missing": missing, "frozen": frozen}
+    marks = {kind: marked for kind, marked in marks.items() if marked.any()}
     return Finding(name, role, channel, marks, age, values, 0, profile, held, faulty, shift, moves)
 
 
@@ -143,25 +147,25 @@ def check_labels(
 
 
 def _shift(
-    values: np.ndarray,
     trace: Trace,
     profile: Profile,
-    is_old: np.ndarray,
+    missing: np.ndarray,
+    leapt: np.ndarray,
     first: np.ndarray,
     window: int,
-    role: str,
+    is_target: bool,
 ) -> Shift | None:
     """A model takes a shutdown or a meter's reset for a swing, and forecasts its reversal.
 
     `first` is, for each row, the first row that its window remembers.
     """
-    is_target = role == "targets"
+    values = trace.values
     changes = (values - values[trace.before]) * (trace.last_read[trace.before] >= trace.start)
-    jumps = (np.abs(changes) > _STRANGE * profile.jump) & ~is_old[trace.before]
+    jumps = (np.abs(changes) > _STRANGE * profile.jump) & ~missing[trace.before]
     if not jumps.any() and not (is_target and np.ptp(values) > _STRANGE * profile.span):
         return None
     # In a series that grows, the changes grow with the level.
-    level = rolling_max(values, window, trace.start) - trace.zero
+    level = rolling_max(np.where(leapt, profile.high, values), window, trace.start) - trace.zero
     top = profile.high - trace.zero
     growth = np.where(profile.low >= trace.zero - 1e-6, level / top.clip(1e-6), 1).clip(1)
     limit = _STRANGE * profile.jump * growth[trace.before]

@@ -94,11 +94,12 @@ class Dataset:
         for role in ("targets", "past", "known")[not schema.horizon :]:
             for column in getattr(schema, role):
                 where, trace, finding = (column.name, role, channel), self.trace(column), None
+                rows = schema.window + schema.horizon * (role == "known")
                 if column.categories:
                     pause = np.inf if column.is_sparse else schema.max_gap + 1
                     finding = check_labels(*where, column.width, trace, pause)
                 elif column.profile:
-                    finding = check_numbers(*where, trace, column.profile, schema.window)
+                    finding = check_numbers(*where, trace, column.profile, rows)
                 if finding:
                     found.append(finding)
                     if role == "targets" and "frozen" in finding.marks:

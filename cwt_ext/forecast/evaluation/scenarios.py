@@ -13,7 +13,7 @@ import numpy as np
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.bounds import bounded
-from cwt_ext.forecast.data.check import FAR, Finding
+from cwt_ext.forecast.data.check import Finding
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.rows import count_marked, last_marked
 from cwt_ext.forecast.data.windows import Edit
@@ -55,10 +55,10 @@ class Scenarios:
         self._believed = self._repaired = self._run(origins)
         differs, distrusted = np.zeros((2, len(origins)), bool)
         for finding in self._findings:
-            if finding.shift is not None:
+            if finding.shift is not None and finding.role != "known":
                 distrusted |= finding.shift.applies[origins]
             if finding.role == "past" and finding.held is not None:
-                differs |= self._holds(finding, finding.held != finding.values)
+                differs |= self._may_be_wrong(finding)
                 distrusted |= self._holds(finding, finding.faulty)
         self._confirmed = self._foreseen() if distrusted.any() else distrusted
         forecast = self._believed.copy()
@@ -125,6 +125,15 @@ class Scenarios:
     def _holds(self, finding: Finding, marked: np.ndarray) -> np.ndarray:
         return count_marked(marked, self._first, self._last(finding)) > 0
 
+    def _may_be_wrong(self, finding: Finding) -> np.ndarray:
+        """The origins for which repairing this column changes what the model reads."""
+        wrong = np.zeros(len(self._origins), bool)
+        if finding.held is not None:
+            wrong |= self._holds(finding, finding.held != finding.values)
+        return (
+            wrong if finding.shift is None else wrong | finding.shift.applies[self._last(finding)]
+        )
+
     def _foreseen(self) -> np.ndarray:
         """Whether the model has foreseen a target's record move since the last surprise.
 
@@ -146,9 +155,8 @@ class Scenarios:
                 error = self._run(rows - 1)[:, 0, number] - data.latest[rows, number]
                 is_near = np.abs(error) < np.abs(changes[rows]) / 2
                 foreseen[rows[is_near]] = surprises[rows[~is_near]] = True
-        return last_marked(foreseen)[origins] > np.maximum(
-            last_marked(surprises)[origins], self._first
-        )
+        since = np.maximum(last_marked(surprises)[origins], self._first)
+        return last_marked(foreseen)[origins] > since
 
     def _alternatives(self) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
         """What may happen instead, each with the origins that it is for."""
@@ -159,14 +167,15 @@ class Scenarios:
         # The sensor may have jumped while the process did not.
         yield slice(None), repaired - self._jumped(origins) * ~self._confirmed[:, None, None]
         for finding in self._findings:
-            if finding.labels and (among := self._holds(finding, finding.age > 0)).any():
-                for label in range(finding.labels):
+            if finding.labels:
+                among = self._holds(finding, finding.age > 0)
+                for label in range(finding.labels * among.any()):
                     yield among, self._run_repaired(origins[among], _relabel(finding, label))
-            elif finding.role == "known" and finding.held is not None:
-                if (among := self._holds(finding, finding.held != finding.values)).any():
-                    held = self._run_repaired(origins[among], {finding.channel: _repair(finding)})
-                    yield among, held
-                    yield among, repaired[among] + _OVERSHOOT * (repaired[among] - held)
+            elif finding.role == "known" and (among := self._may_be_wrong(finding)).any():
+                edit = _repair(finding, self._data.schema.horizon)
+                other = self._run_repaired(origins[among], {finding.channel: edit})
+                yield among, other
+                yield among, repaired[among] + _OVERSHOOT * (repaired[among] - other)
             elif finding.role == "targets":
                 yield from self._alternatives_of_target(finding)
 
@@ -190,9 +199,7 @@ class Scenarios:
             # At a new level it may well behave as it did at the old one.
             running = np.append(0, np.cumsum(values))
             level = np.zeros(len(values))
-            level[origins] = (running[origins + 1] - running[self._first]) / (
-                origins + 1 - self._first
-            )
+            level[origins] = (running[origins + 1] - running[self._first]) / data.schema.window
             other = self._run(origins[among], {number: lambda v, _, origins: v - level[origins]})
             other[..., number] += (level[origins, None] * scale)[among]
             yield among, other
@@ -232,28 +239,32 @@ class Scenarios:
         origins, flags = self._origins, {}
         for kind, marked in finding.marks.items():
             lasts = count_marked(marked, origins, self._last(finding)) > 0
-            if kind == "out_of_range" and finding.role == "targets" and finding.profile:
-                lasts = finding.profile.excess(finding.values[origins]) > FAR  # growth is ordinary
             flags[kind] = lasts | matters & self._holds(finding, marked)
         if finding.shift is not None:
-            flags["jump"] = finding.shift.applies[origins]
+            flags["jump"] = finding.shift.applies[self._last(finding)]
         return {f"{kind}:{finding.name}": rows for kind, rows in flags.items() if rows.any()}
 
 
 def _is_repaired(finding: Finding) -> bool:
-    return finding.shift is not None or (finding.role == "past" and finding.held is not None)
+    """What is known ahead is believed, and a frozen target is held already."""
+    is_held = finding.role == "past" and finding.held is not None
+    return is_held or (finding.shift is not None and finding.role != "known")
 
 
-def _repair(finding: Finding) -> Edit:
-    """The column as if it had gone on from its last plausible value, and never jumped."""
+def _repair(finding: Finding, lead: int = 0) -> Edit:
+    """The column as if it had gone on from its last plausible value, and never jumped.
+
+    A forecast reads it up to `lead` rows after the origin.
+    """
     held, shift = None if finding.role == "targets" else finding.held, finding.shift
 
     def repair(values: np.ndarray, rows: np.ndarray, origins: np.ndarray) -> np.ndarray:
         values = values if held is None else held[rows]
         if shift is None:
             return values
-        path = np.where(shift.is_flat[origins], 0, shift.path[rows] - shift.path[origins])
-        return np.where(shift.applies[origins], shift.earlier[origins] + path, values)
+        last = origins + lead
+        path = np.where(shift.is_flat[last], 0, shift.path[rows] - shift.path[last])
+        return np.where(shift.applies[last], shift.earlier[last] + path, values)
 
     return repair
 
