@@ -3,13 +3,13 @@
 import datetime as dt
 import re
 import unicodedata
-from collections.abc import Iterable
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.io.common import dedup_names
 
 from cwt_ext.errors import InputError
 
@@ -18,6 +18,7 @@ Cells: TypeAlias = Text | np.ndarray | pd.DatetimeIndex | pd.Categorical
 Columns: TypeAlias = dict[str, Cells]
 
 _CONTROLS = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
+_DRAWS = np.random.default_rng(0).random(300)  # a stride could fall in step with a cycle
 _PADDING = " \t\r\n\0\xa0\u2007\u202f\u3000\ufeff\u200b"
 
 
@@ -26,16 +27,11 @@ def columns_of(frame: pd.DataFrame, with_index: bool) -> Columns:
     labelled = [(label, _cells_of(column)) for label, column in frame.items()]
     index = frame.index
     if with_index and (index.nlevels > 1 or index.dtype.kind not in "iuf"):
-        for depth in reversed(range(index.nlevels)):
-            level = index.get_level_values(depth)
-            label = "index" if level.name is None else level.name
-            if level.name is None or label not in frame.columns:
-                labelled.insert(0, (label, _cells_of(level)))
-    names = [
-        " ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-        for label, _ in labelled
-    ]
-    return dict(zip(unique_names(names), (cells for _, cells in labelled), strict=True))
+        for level in map(index.get_level_values, reversed(range(index.nlevels))):
+            if level.name is None or level.name not in frame.columns:
+                labelled.insert(0, (level.name or "index", _cells_of(level)))
+    names = [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n, _ in labelled]
+    return dict(zip(dedup_names(names, False), (cells for _, cells in labelled), strict=True))
 
 
 def _cells_of(column: pd.Series | pd.Index) -> Cells:
@@ -59,14 +55,12 @@ def as_text(cells: Any) -> Text:
         return cells
     if isinstance(cells.dtype, pd.StringDtype):
         return trimmed(pa.array(cells))
-    codes, uniques = pd.factorize(cells) if cells.dtype != object else _each_alone(cells)
+    if cells.dtype == object:  # may be unhashable, or equal yet spelled apart, as two offsets are
+        codes, uniques = np.where(pd.isna(cells), -1, np.arange(len(cells))), np.asarray(cells)
+    else:
+        codes, uniques = pd.factorize(cells)
     spelled = pa.array([spell(value) for value in uniques], pa.string())
     return trimmed(spelled.take(pa.array(codes, mask=codes < 0)))
-
-
-def _each_alone(cells: Any) -> tuple[np.ndarray, Any]:
-    # Objects may be unhashable, or equal yet spelled apart, as one instant at two offsets is.
-    return np.where(pd.isna(cells), -1, np.arange(len(cells))), np.asarray(cells)
 
 
 def spell(value: object) -> str:
@@ -99,13 +93,23 @@ def distinct(text: Text) -> tuple[np.ndarray, list[str]]:
     return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.to_pylist()
 
 
+def codes_of(cells: Any) -> np.ndarray:
+    """A number from 0 for each distinct cell, or -1."""
+    cells = pd.arrays.ArrowExtensionArray(cells) if isinstance(cells, pa.ChunkedArray) else cells
+    return pd.factorize(cells)[0]
+
+
+def count_filled(columns: Columns) -> Any:
+    """The number of cells in each row."""
+    each = (mask(c.is_valid()) if hasattr(c, "is_valid") else pd.notna(c) for c in columns.values())
+    return sum(filled.astype(np.int16) for filled in each)
+
+
 def sample(text: Text, size: int) -> list[str]:
     """Filled cells from all along the column."""
     text = text.drop_null()
-    if len(text) > size:  # a random draw, since a stride could fall in step with a cycle
-        rows = np.sort(np.random.default_rng(0).integers(len(text), size=size))
-        return [text[int(row)].as_py() for row in rows]
-    return text.to_pylist()
+    rows = np.sort(_DRAWS[:size] * len(text)).astype(int).tolist()
+    return [text[row].as_py() for row in rows] if len(text) > size else text.to_pylist()
 
 
 def select(cells: Cells, wanted: np.ndarray) -> Cells:
@@ -131,20 +135,5 @@ def to_labels(cells: Any) -> pd.Categorical:
 
 
 def categorical(codes: np.ndarray, labels: list[str | None]) -> pd.Categorical:
-    categories = sorted({label for label in labels if label})
-    positions = {label: position for position, label in enumerate(categories)}
-    recoded = np.array([positions.get(label or "", -1) for label in [*labels, None]])
-    dtype = pd.CategoricalDtype(pd.Index(categories, dtype=str))
-    return pd.Categorical.from_codes(recoded[codes], dtype=dtype)
-
-
-def unique_names(names: Iterable[str]) -> list[str]:
-    """Number the repeats as pandas does: flow, flow.1, flow.2."""
-    repeats: dict[str, int] = {}
-    for name in names:
-        unique = name
-        while unique in repeats:
-            repeats[name] += 1
-            unique = f"{name}.{repeats[name]}"
-        repeats[unique] = 0
-    return list(repeats)
+    known: Any = pd.Index(sorted({label for label in labels if label}), dtype=str)
+    return pd.Categorical.from_codes(known.get_indexer(pd.Index([*labels, ""]))[codes], known)

@@ -1,87 +1,63 @@
 """Every decision about how a table is read, and the options that make them."""
 
 import math
-import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self
 
 from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables.steps import Grid
 
-Range = tuple[float | None, float | None]
 Names = tuple[str, ...]
-Aggregate = Literal["mean", "sum", "last"]
 Kind = Literal["decimal point", "decimal comma", "boolean", "text"]
 
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _CHOICES = {"decimal": ".,", "absent": ("missing", "zero"), "aggregate": ("mean", "sum", "last")}
 
 
-class Options(TypedDict, total=False):
-    """The keywords of `as_table` and `read_table`; docs/files.md explains each."""
-
-    encoding: str | None
-    sheet: str | int | None
-    sep: str | None
-    skip_rows: int | None
-    header: int | None
-    time: str | Sequence[str] | None
-    time_format: str | None
-    dayfirst: bool | None
-    timezone: str | None
-    series: str | Sequence[str] | None
-    pivot: str | None
-    decimal: str | None
-    na: Iterable[str | float] | str | float | None
-    keep: Iterable[float] | float | None
-    valid: Mapping[str, Range] | None
-    resample: str | None
-    aggregate: Aggregate | None
-    absent: Literal["missing", "zero"] | None
-    unused: Iterable[str] | str | None
-    like: "Spec | Mapping[str, Any] | None"
-
-
 @dataclass(frozen=True)
-class Spec:
-    """Options, and what was inferred where they left it open. A saved model keeps one."""
+class Options:
+    """The keywords of `as_table` and `read_table`; docs/files.md explains each."""
 
     encoding: str | None = None
     sheet: str | int | None = None
     sep: str | None = None
     skip_rows: int | None = None
     header: int | None = None
-    names: Names = ()  # as the header has them: empty or repeated too
-    start: int = 0  # the number of lines above the readings
-
     time: Names | None = None  # empty if told that there is none, as is `series`
-    time_roles: Mapping[str, str] = field(default_factory=dict)
     time_format: str | None = None
-    date_order: str | None = None  # dmy, mdy or ymd
-    periods: int | None = None  # in a day, where they are numbered
-    first_period: int = 1
-    clocks: Names = ()  # all columns of times, which the table leaves out
+    date_order: str | None = None  # dmy, mdy or ymd; the keyword is `dayfirst`
     timezone: str | None = None
-
     series: Names | None = None
     pivot: str | None = None
-    pivoted: Names = ()  # the columns that hold the tags' readings
-
     decimal: str | None = None
-    kinds: Mapping[str, Kind] = field(default_factory=dict)
-    units: Mapping[str, str] = field(default_factory=dict)
     na: Names = ()
     keep: Names = ()
     valid: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
-    markers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # marker or reading
-
     resample: str | None = None
-    aggregate: Aggregate | None = None
-    absent: str | None = None
-    grid: Grid | None = None
-
-    told: Names = ()  # the fields that options set
+    aggregate: Literal["mean", "sum", "last"] | None = None
+    absent: Literal["missing", "zero"] | None = None
     unused: Names = ()
+
+
+@dataclass(frozen=True)
+class Spec(Options):
+    """The options, filled in where they were open, and what follows from them for a table."""
+
+    told: Names = ()  # the options that the user gave
+    names: Names = ()  # as the header has them: empty or repeated too
+    start: int = 0  # the number of lines above the readings
+    time_roles: Mapping[str, str] = field(default_factory=dict)
+    periods: int | None = None  # in a day, where they are numbered
+    first_period: int = 1
+    clocks: Names = ()  # all columns of times, which the table leaves out
+    pivoted: Names = ()  # the columns that hold the tags' readings
+    kinds: Mapping[str, Kind] = field(default_factory=dict)
+    units: Mapping[str, str] = field(default_factory=dict)
+    markers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # marker or reading
+    grid: Grid | None = None  # None until the first reading ends; later ones ask less
     used: Names | None = None  # the columns that a model reads
     # Future values may be one set for all series, and samples keep their own times.
     purpose: Literal["history", "future", "samples"] = "history"
@@ -89,8 +65,7 @@ class Spec:
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         saved = saved if "told" in saved else _from_format_1(saved)
-        fields = _frozen(saved, cls)
-        return cls(**fields | {"grid": saved["grid"] and Grid(**_frozen(saved["grid"], Grid))})
+        return replace(cls(**_frozen(saved, cls)), grid=Grid(**_frozen(saved["grid"], Grid)))
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"grid": self.grid and dict(vars(self.grid))}
@@ -117,9 +92,8 @@ class Spec:
         return getattr(self, name) if name in self.told else None
 
     @property
-    def is_new(self) -> bool:
-        """Whether this is a first reading. Later ones keep its answers and ask less."""
-        return self.grid is None
+    def keys(self) -> Names:
+        return (*(self.series or ()), *filter(None, [self.pivot]))
 
     def uses(self, column: str) -> bool:
         """A doubt about a column that nobody reads is no reason to stop."""
@@ -147,20 +121,14 @@ def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_numbers(cells: Iterable[str]) -> list[float]:
-    found = []
-    for cell in cells:
-        try:
-            found.append(float(cell.replace(",", ".")))
-        except ValueError:
-            continue  # a word, which is dealt with as text
-    return found
+    return [float(cell.replace(",", ".")) for cell in cells if _NUMBER.fullmatch(cell)]
 
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were set, as fields of the spec."""
-    if unknown := options.keys() - Options.__annotations__.keys():
-        known = ", ".join(Options.__annotations__)
-        raise TypeError(f"Unknown option {min(unknown)!r}; the options are {known}.")
+    known = [*{*Options.__annotations__, "dayfirst"} - {"date_order"}, "like"]
+    if unknown := options.keys() - known:
+        raise TypeError(f"Unknown option {min(unknown)!r}; they are {', '.join(sorted(known))}.")
     given = {name: value for name, value in options.items() if value is not None and name != "like"}
     for name, value in list(given.items()):
         if name in ("time", "series", "na", "keep", "unused"):
@@ -188,10 +156,8 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _limits(column: str, pair: Any) -> list[float | None]:
-    if isinstance(pair, Sequence) and len(pair) == 2:
-        low = -math.inf if pair[0] is None else pair[0]
-        high = math.inf if pair[1] is None else pair[1]
-        real = isinstance(low, numbers.Real) and isinstance(high, numbers.Real)
-        if real and float(low) <= float(high):
-            return [float(limit) if math.isfinite(limit) else None for limit in (low, high)]
+    with suppress(TypeError, ValueError):
+        low, high = (None if end is None or math.isinf(end) else float(end) for end in pair)
+        if (-math.inf if low is None else low) <= (math.inf if high is None else high):
+            return [low, high]
     raise InputError(f"The valid range of {column!r} must be (low, high), not {pair!r}.")

@@ -2,29 +2,20 @@
 
 import re
 
-MONTHS = {
-    name: number
-    for number, names in enumerate(
-        (
-            "january januar janvier enero janeiro gennaio januari jän",
-            "february februar février febrero fevereiro febbraio februari",
-            "march märz mrz mars marzo março maart mrt",
-            "april avril abril aprile",
-            "may mai mayo maio maggio mei",
-            "june juni juin junio junho giugno",
-            "july juli juillet julio julho luglio",
-            "august août agosto augustus",
-            "september septembre septiembre setembro settembre",
-            "october oktober octobre octubre outubro ottobre",
-            "november novembre noviembre novembro",
-            "december dezember décembre diciembre dezembro dicembre",
-        ),
-        start=1,
-    )
-    for full in names.split()
-    for name in (full, full[:4], full[:3])
-    if name != "jui"
-}
+_MONTHS = """january januar janvier enero janeiro gennaio januari jän
+february februar février febrero fevereiro febbraio februari
+march märz mrz mars marzo março maart mrt
+april avril abril aprile
+may mai mayo maio maggio mei
+june juni juin junio junho giugno
+july juli juillet julio julho luglio
+august août agosto augustus
+september septembre septiembre setembro settembre
+october oktober octobre octubre outubro ottobre
+november novembre noviembre novembro
+december dezember décembre diciembre dezembro dicembre"""
+_NUMBERED = [(name, n) for n, line in enumerate(_MONTHS.splitlines(), 1) for name in line.split()]
+MONTHS = {name[:end]: n for name, n in _NUMBERED for end in (3, 4, None) if name[:end] != "jui"}
 
 _WORD = r"[a-zà-ÿ]{3,10}"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"

@@ -15,16 +15,11 @@ MONTH_END = 31
 
 Unit = Literal["row", "second", "day", "weekday", "month"]
 _SECONDS = {"second": 1.0, "day": 86400.0, "weekday": 86400.0, "month": 2629746.0}
-_MINUTES = (1, 2, 3, 5, 10, 15, 20, 30)
-_ROUND_STEPS = np.array(
-    [
-        *(digit * 10**power for power in range(6) for digit in (1, 2, 5)),
-        *(n * SECOND for n in _MINUTES),
-        *(n * 60 * SECOND for n in _MINUTES),
-        *(n * 3600 * SECOND for n in (1, 2, 3, 4, 6, 8, 12)),
-        *(n * DAY for n in (1, 2, 3, 5, 7, 10, 14, 30, 60, 90, 180, 365)),
-    ]
-)
+_NAMES = {86400: "day", 3600: "hour", 60: "minute", 1: "second"}
+_ROUND_STEPS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+_ROUND_STEPS += [n * size * SECOND for size in (1, 60) for n in (1, 2, 3, 5, 10, 15, 20, 30)]
+_ROUND_STEPS += [n * 3600 * SECOND for n in (1, 2, 3, 4, 6, 8, 12)]
+_ROUND_STEPS += [n * DAY for n in (1, 2, 3, 5, 7, 10, 14, 30, 60, 90, 180, 365)]
 _STEP_UNITS: dict[str, tuple[Unit, float]] = {
     "ms": ("second", 0.001),
     "s|S|secs?|seconds?": ("second", 1),
@@ -85,23 +80,21 @@ class Grid:
             return "1 working day"
         if self.step_seconds is None:
             return "1 row" if self.count == 1 else f"{self.count:.10g}"
-        for size, name in ((86400, "day"), (3600, "hour"), (60, "minute")):
-            if self.step_seconds % size == 0:
-                return counted(self.step_seconds / size, name)
-        return counted(self.step_seconds, "second")
+        size = next((size for size in _NAMES if self.step_seconds % size == 0), 1)
+        return counted(self.step_seconds / size, _NAMES[size])
 
     def ticks(self, times: pd.Index) -> np.ndarray:
         """The times on a scale along which the grid is even."""
         if self.unit == "second" or not isinstance(times, pd.DatetimeIndex):
             return ticks_of(times)
-        wall = microseconds(times.tz_localize(None) if times.tz else times)
+        wall = ticks_of(times.tz_localize(None) if times.tz else times)
         if self.unit == "day":
             return wall
         days = (wall // DAY).view("datetime64[D]")
-        if self.unit == "month":
-            within = np.searchsorted(self.days[1:], _days_of_month(times), "right")
-            return days.astype("datetime64[M]").view(np.int64) * len(self.days) + within
-        return np.busday_count(self._first_weekday(), days, self.weekmask)
+        if self.unit == "weekday":
+            return np.busday_count(self._days(np.array(0)), days, self.weekmask)
+        within = np.searchsorted(self.days[1:], _days_of_month(times), "right")
+        return days.astype("datetime64[M]").view(np.int64) * len(self.days) + within
 
     def times(self, ticks: np.ndarray, example: Any) -> pd.Index:
         """The inverse of `ticks`, with the zone and the time of day of `example`."""
@@ -114,21 +107,16 @@ class Grid:
             wall = example.tz_localize(None)
             ticks = self._days(ticks).view(np.int64) * DAY
             ticks += (wall - wall.normalize()) // pd.Timedelta(microseconds=1)
-        return pd.DatetimeIndex(ticks.view("datetime64[us]")).tz_localize(
-            example.tz, ambiguous=np.ones(len(ticks), bool), nonexistent="shift_forward"
-        )
+        return localized(pd.DatetimeIndex(ticks.view("datetime64[us]")), example.tz)
 
     def after(self, last: Any, steps: int) -> pd.Index:
         """The `steps` times that follow `last`. Future holidays are not known."""
         start = self.ticks(pd.Index([last]))[0]
         return self.times(start + self.stride * np.arange(1, steps + 1), last)
 
-    def _first_weekday(self) -> np.datetime64:
-        return np.busday_offset("1970-01-01", 0, "forward", self.weekmask)
-
     def _days(self, ticks: np.ndarray) -> np.ndarray:
         if self.unit == "weekday":
-            return np.busday_offset(self._first_weekday(), ticks, weekmask=self.weekmask)
+            return np.busday_offset("1970-01-01", ticks, "forward", self.weekmask)
         months, within = np.divmod(ticks, len(self.days))
         first, following = ((months + n).astype("datetime64[M]").astype("M8[D]") for n in (0, 1))
         return np.minimum(first + np.array(self.days)[within] - 1, following - 1)
@@ -140,18 +128,16 @@ def _days_of_month(times: pd.DatetimeIndex) -> np.ndarray:
 
 def ticks_of(times: pd.Index) -> np.ndarray:
     """Microseconds, or the plain numbers."""
-    return microseconds(times) if isinstance(times, pd.DatetimeIndex) else times.to_numpy()
+    return times.as_unit("us").asi8 if isinstance(times, pd.DatetimeIndex) else times.to_numpy()
 
 
 def local_time(times: pd.Index) -> pd.DatetimeIndex | None:
     """The times as a clock on the wall showed them, or None for plain row numbers."""
-    if not isinstance(times, pd.DatetimeIndex):
-        return None
-    return times if times.tz is None else times.tz_localize(None)
+    return times.tz_localize(None) if isinstance(times, pd.DatetimeIndex) else None
 
 
-def microseconds(times: pd.DatetimeIndex) -> np.ndarray:
-    return (times if times.unit == "us" else times.as_unit("us")).asi8
+def localized(wall: pd.DatetimeIndex, zone: Any) -> pd.DatetimeIndex:
+    return wall.tz_localize(zone, ambiguous=np.ones(len(wall), bool), nonexistent="shift_forward")
 
 
 def commonest(values: np.ndarray) -> tuple[Any, float]:
@@ -180,14 +166,11 @@ def infer_grid(times: pd.Index, series: np.ndarray | None, sparse: bool = False)
         step, share = (steps.min().item(), 1) if sparse else commonest(steps.round(9))
         return Grid("row", (step if share >= 0.2 else float(f"{np.median(steps):.2g}")) or 1e-9)
     usual = (lambda steps: int(np.gcd.reduce(steps))) if sparse else _usual_step
-    step, least = usual(steps), steps.min() if sparse else 0
-    if max(step, least) >= 27 * DAY and (monthly := _monthly(times, series, steps, sparse)):
+    step = usual(steps)
+    shortest = steps.min() if sparse else step
+    if shortest >= 7 * DAY and (monthly := _monthly(times, series, shortest, sparse)):
         return monthly
-    if max(step, least) >= 7 * DAY:
-        days = np.unique(_days_of_month(times)).tolist()
-        if len(days) in (2, 3) and len(steps) >= 3 * len(days) and min(np.diff(days)) > 7:
-            return Grid("month", 1 / len(days), tuple(days))
-    if max(step, least) < 2 * 3600 * SECOND:
+    if shortest < 2 * 3600 * SECOND:
         return Grid("second", step / SECOND)
     wall_steps = steps_between(Grid("day").ticks(times), series)
     wall_step = usual(wall_steps) if len(wall_steps) else step
@@ -202,7 +185,7 @@ def _usual_step(steps: np.ndarray) -> int:
     step, share = commonest(steps)
     exact = share == 1 or (share >= 0.2 and (steps % step == 0).mean() >= 0.9)
     typical = step if exact or share >= 0.5 else np.median(steps)
-    nearest = int(_ROUND_STEPS[np.abs(np.log(_ROUND_STEPS / typical)).argmin()])
+    nearest = _ROUND_STEPS[np.abs(np.log(np.divide(_ROUND_STEPS, typical))).argmin()]
     if exact or share >= 0.5:  # even exact times drift, if a spreadsheet filled them down
         return nearest if abs(nearest / step - 1) < (1e-4 if exact else 0.02) else step
     # A steady logger at an odd step keeps it; scattered times get a round one.
@@ -213,12 +196,12 @@ def _usual_step(steps: np.ndarray) -> int:
     return nearest
 
 
-def _monthly(
-    times: pd.DatetimeIndex, series: np.ndarray | None, steps: np.ndarray, sparse: bool
-) -> Grid | None:
-    months = steps_between(Grid("month").ticks(times), series)
-    if len(months) < 0.95 * len(steps):
-        return None
+def _monthly(times: pd.DatetimeIndex, series: Any, step: int, sparse: bool) -> Grid | None:
+    steps, months = (steps_between(Grid(unit).ticks(times), series) for unit in ("day", "month"))
+    if step < 27 * DAY or len(months) < 0.95 * len(steps):
+        each = np.unique(_days_of_month(times)).tolist()
+        regular = 1 < len(each) <= len(steps) / 3 and min(np.diff(each)) > 7
+        return Grid("month", 1 / len(each), tuple(each)) if regular else None
     days = times.day.to_numpy()
     left = times.days_in_month.to_numpy() - days
     day, share = commonest(days)
@@ -236,6 +219,5 @@ def _working_days(times: pd.DatetimeIndex) -> Grid | None:
     weekmask = "".join("1" if count else "0" for count in present)
     rest_days_seen = (times.max() - times.min()).days >= (11 if weekmask == "1111100" else 27)
     regular = present[present > 0].min() >= present.max() / 2
-    if rest_days_seen and regular and 1 < weekmask.count("1") < 7:
-        return Grid("weekday", weekmask=weekmask)
-    return None
+    fits = rest_days_seen and regular and 1 < weekmask.count("1") < 7
+    return Grid("weekday", weekmask=weekmask) if fits else None

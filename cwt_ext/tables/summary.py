@@ -28,26 +28,21 @@ def column_kind(column: pd.Series) -> ColumnKind:
     changes = np.diff(values)
     by_one = max((changes == 1).mean(), (changes == -1).mean())
     # An hour of the day also moves by one, but comes round again.
-    return (
-        "counter"
-        if by_one > 0.9 and np.ptp(values) > max(3, min(366, len(values) / 2))
-        else "number"
-    )
+    is_counter = by_one > 0.9 and np.ptp(values) > max(3, min(366, len(values) / 2))
+    return "counter" if is_counter else "number"
 
 
 def autocorrelation(table: Table, column: str, lags: int) -> np.ndarray:
     """The correlation at lags 0 to `lags`, over pairs that are observed and in one series."""
-    values = table.frame[column].to_numpy()
     products, pairs = np.zeros(lags + 1), np.zeros(lags + 1)
     for span in list(table.spans.values())[:100]:
-        part = values[span][-_CORRELATED_ROWS:]
+        part = table.columns[column][span][-_CORRELATED_ROWS:]
         observed = ~np.isnan(part)
         if observed.any():
             products += _lagged_sums(np.where(observed, part - part[observed].mean(), 0), lags)
             pairs += _lagged_sums(observed, lags).round()
-    if products[0] <= 0:
-        return np.full(lags + 1, np.nan)
-    covariance = np.divide(products, pairs, out=np.full(lags + 1, np.nan), where=pairs > 1)
+    known = (pairs > 1) & (products[0] > 0)
+    covariance = np.divide(products, pairs, out=np.full(lags + 1, np.nan), where=known)
     return np.clip(covariance / covariance[0], -1, 1)
 
 
@@ -64,28 +59,34 @@ def useful_lags(table: Table) -> int:
     return max(1, min(max(week, 200), _MOST_LAGS, longest // 3))
 
 
-def strongest_cycle(correlation: np.ndarray) -> int | None:
-    """The first lag at which the correlation has clearly come back up about as far as it will."""
-    correlation = np.nan_to_num(correlation)
-    rebound = correlation - np.minimum.accumulate(correlation)
-    inner = np.arange(1, len(correlation) - 1)
-    peak = (correlation[inner] > correlation[inner - 1]) & (
-        correlation[inner] >= correlation[inner + 1]
-    )
-    lags = inner[peak & (rebound[inner] > 0.1) & (correlation[inner] > 0.25)]
-    if not len(lags):
+def find_cycle(values: np.ndarray, longest: int) -> int | None:
+    """The lag at which a series is most like itself again, if it regains much of what it lost."""
+    values = values[-_CORRELATED_ROWS:]
+    if len(rows := np.flatnonzero(~np.isnan(values))) < 9:
         return None
-    return int(lags[np.argmax(correlation[lags] >= 0.9 * correlation[lags].max())])
+    detrended = np.zeros(len(values))
+    detrended[rows] = values[rows] - np.polynomial.Polynomial.fit(rows, values[rows], 1)(rows)
+    sums = _lagged_sums(detrended, min(len(values) // 3, longest))
+    dip = np.minimum.accumulate(sums)
+    clear = (sums - dip > 0.4 * (sums[0] - dip.clip(0))) & (sums > 0.3 * sums[0])
+    if not (first := int(np.argmax(clear & (sums >= 0.95 * (sums * clear).max())))):
+        return None
+    near = np.arange(first, min(first * 3 // 2 + 1, len(sums)))
+    # A wandering level tilts the correlation, which would make the peak come early.
+    return int(near[np.argmax(sums[near] + near * max(sums[1] - sums[near].max(), 0) / first)])
+
+
+def cycle_of(table: Table, column: str) -> int | None:
+    longest = max(table.spans.values(), key=lambda span: span.stop - span.start)
+    return find_cycle(table.columns[column][longest], useful_lags(table))
 
 
 def summarise(table: Table, correlations: bool = True) -> dict[str, Any]:
     """Plain values, ready for JSON."""
-    frame, dated = table.frame, table.grid.unit != "row"
-    step = table.grid.step_seconds
+    frame, dated, step = table.frame, table.grid.unit != "row", table.grid.step_seconds
     columns = {name: _describe(frame[name]) for name in frame.columns if name not in table.keys}
-    if correlations:
-        for name, facts in columns.items():
-            facts |= _correlations(table, name, facts["kind"])
+    for name, facts in columns.items() if correlations else ():
+        facts |= _correlations(table, name, facts["kind"])
     return {
         "rows": len(frame),
         "start": frame.index.min().isoformat() if dated else None,
@@ -101,10 +102,7 @@ def summarise(table: Table, correlations: bool = True) -> dict[str, Any]:
 
 def _gaps(table: Table) -> dict[str, int]:
     """Runs of rows in which nothing was observed."""
-    empty = np.ones(len(table.frame), bool)
-    for name, column in table.frame.items():
-        if name not in table.keys:
-            empty &= column.isna().to_numpy()
+    empty = table.frame.drop(columns=[*table.keys]).isna().all(axis=1).to_numpy()
     edges = np.flatnonzero(np.diff(empty, prepend=False, append=False))
     lengths = edges[1::2] - edges[::2]
     return {"count": len(lengths), "rows": int(empty.sum()), "longest": int(lengths.max(initial=0))}
@@ -112,21 +110,15 @@ def _gaps(table: Table) -> dict[str, int]:
 
 def _describe(column: pd.Series) -> dict[str, Any]:
     kind = column_kind(column)
-    facts: dict[str, Any] = {"kind": kind, "observed": int(column.count())}
     numeric = kind != "empty" and column.dtype.kind == "f"
-    for statistic in ("mean", "min", "max"):
-        facts[statistic] = float(column.agg(statistic)) if numeric else None
-    return facts
+    facts = {name: float(column.agg(name)) if numeric else None for name in ("mean", "min", "max")}
+    return {"kind": kind, "observed": int(column.count()), **facts}
 
 
 def _correlations(table: Table, name: str, kind: ColumnKind) -> dict[str, Any]:
     if kind not in ("number", "boolean"):
         return {"autocorrelation": {}, "cycle": None}
-    correlation = autocorrelation(table, name, useful_lags(table))
-    cycle = strongest_cycle(correlation)
-    some = {
-        str(lag): round(float(correlation[lag]), 4)
-        for lag in sorted({1, 2, 4, 8, 24, 48, cycle or 1})
-        if lag < len(correlation) and not np.isnan(correlation[lag])
-    }
+    found, cycle = autocorrelation(table, name, useful_lags(table)), cycle_of(table, name)
+    lags = (lag for lag in sorted({1, 2, 4, 8, 24, 48, cycle or 1}) if lag < len(found))
+    some = {str(lag): round(float(found[lag]), 4) for lag in lags if not np.isnan(found[lag])}
     return {"autocorrelation": some, "cycle": cycle}

@@ -3,22 +3,20 @@
 import hashlib
 import json
 import os
-from bisect import bisect
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from cwt_ext.errors import InputError, no_such_column
+from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import columns_of
 from cwt_ext.tables.draft import Draft, check_size
 from cwt_ext.tables.grid import placing, series
 from cwt_ext.tables.io import files
-from cwt_ext.tables.spec import Options, Spec, checked
+from cwt_ext.tables.spec import Spec, checked
 from cwt_ext.tables.steps import Grid
 from cwt_ext.tables.times import compose, search, zones
 from cwt_ext.tables.values import kinds, markers
@@ -30,7 +28,6 @@ _STAGES = (
     (zones.infer, zones.apply),
     (series.infer, series.apply),
     (kinds.infer, kinds.apply),
-    (lambda draft, spec: spec, markers.blank_declared),
     (markers.infer, markers.apply),
     (placing.infer, placing.apply),
 )
@@ -76,9 +73,6 @@ class Table:
         names = repr([*self.frame.columns, self.series, *zone])
         return hashlib.sha256(rows + names.encode()).hexdigest()
 
-    def was_read(self, like: Spec | None) -> bool:
-        return like in (None, self.like) or like == self.spec.using(like and like.used)
-
     def is_unfinished(self, column: str, series: str | None, row: int) -> bool:
         """Whether the resampled `row` holds just the first part of its period."""
         periods = self.unfinished.get(column)
@@ -88,7 +82,7 @@ class Table:
 Source: TypeAlias = Table | pd.DataFrame | pd.Series | str | os.PathLike[str]
 
 
-def read_table(path: str | os.PathLike[str], **options: Unpack[Options]) -> pd.DataFrame:
+def read_table(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
     """Read delimited text, a workbook or Parquet onto a regular grid, with NaN for missing.
 
     A file that is ambiguous or cannot be read raises `InputError`, which names the cause and the
@@ -97,42 +91,31 @@ def read_table(path: str | os.PathLike[str], **options: Unpack[Options]) -> pd.D
     return as_table(Path(path), **options).frame
 
 
-def as_table(frame: Source, **options: Unpack[Options]) -> Table:
+def as_table(frame: Source, **options: Any) -> Table:
     """Infer a spec for a file or frame and apply it, in one pass. A `Table` is not read again."""
     given, like = checked(options), options.get("like") or None
     like = like if like is None or isinstance(like, Spec) else Spec.from_json(like)
-    if isinstance(frame, Table) and given.keys() <= {"unused"} and frame.was_read(like):
-        return frame
-    draft, source, unfinished = _open(frame, {*given, *["like"] * bool(like)})
+    if isinstance(frame, Table) and given.keys() <= {"unused"}:
+        used = None if like is None else like.used
+        if like in (None, frame.like, frame.spec.using(used)):
+            return frame
+    draft = _open(frame, given | {"like": like} if like else given)
     spec = like or draft.carried or Spec()
-    if like and draft.carried:
+    if like and draft.carried and (draft.carried.na or draft.carried.keep):
         spec = spec.with_options({"na": draft.carried.na, "keep": draft.carried.keep})
-    spec = spec.with_options(given) if given else spec
-    before = dict(draft.columns) if draft.carried else {}
-    with files.refusing():
-        for infer, follow in _STAGES:
-            follow(draft, spec := infer(draft, spec))
-        for name in given.get("valid", ()):
-            if name not in draft.columns and spec.purpose == "history":
-                raise no_such_column(name, "for `valid`", draft.columns)
-        same = [*before] == [*draft.columns] and all(before[n] is draft.columns[n] for n in before)
-        return _finish(draft, spec, like, unfinished, source if same else None)
+    return _read(draft, spec.with_options(given) if given else spec, like, infer=True)
 
 
 def apply(source: Source, spec: Spec) -> Table:
     """Follow a spec that was inferred for this source, and guess nothing."""
-    draft, _, unfinished = _open(source, {"like"})
-    for _, follow in _STAGES:
-        follow(draft, spec)
-    return _finish(draft, spec, spec, unfinished, None)
+    return _read(_open(source, {"like": spec}), spec, spec, infer=False)
 
 
-def _open(source: Any, given: Collection[str]) -> tuple[Draft, Any, dict[str, Any]]:
-    """The draft, the frame that it came from, and that frame's unfinished periods."""
+def _open(source: Any, given: dict[str, Any]) -> Draft:
     if isinstance(source, str | os.PathLike):
         source = files.open_file(Path(source).expanduser())
         if not isinstance(source, pd.DataFrame):
-            return Draft(given, file=source), None, {}
+            return Draft(given, file=source)
     frame = source.frame if isinstance(source, Table) else source
     frame = frame.to_frame() if isinstance(frame, pd.Series) else frame
     if not isinstance(frame, pd.DataFrame):
@@ -141,37 +124,30 @@ def _open(source: Any, given: Collection[str]) -> tuple[Draft, Any, dict[str, An
         raise InputError("The table has no rows." if len(frame.columns) else "The table is empty.")
     check_size(*frame.shape)
     saved, notes = json.loads(frame.attrs.get(_ATTRIBUTE, "[{}, []]"))
-    carried = Spec.from_json(saved) if saved else None
     timed = bool(saved) and isinstance(frame.index, pd.DatetimeIndex) and "time" not in given
-    draft = Draft(given, None, carried, notes, columns_of(frame, not timed), frame.index)
-    draft.times = frame.index.rename(frame.index.name or "time") if timed else None
-    return draft, frame, saved.get("unfinished", {})
+    draft = Draft(given, None, frame, columns_of(frame, with_index=not timed), notes)
+    if saved:
+        draft.carried, draft.unfinished = Spec.from_json(saved), saved["unfinished"]
+        draft.times = frame.index.rename(frame.index.name or "time") if timed else None
+    return draft
 
 
-def _finish(
-    draft: Draft, spec: Spec, like: Spec | None, unfinished: dict[str, Any], source: Any
-) -> Table:
-    """`source` is the frame, if it was read before and no cell has changed: it is not copied."""
-    keys, starts = spec.series or (), [span.start for span in draft.spans]
-    labels = zip(*(draft.columns[key][starts] for key in keys), strict=True)
-    names: list[Any] = ["/".join(label) for label in labels] or [None]
-    if len(set(names)) < len(names):
-        raise InputError("Two series have one name once their keys are joined by '/'; rename one.")
-    unfinished = unfinished | {
-        name: [[names[bisect(starts, row) - 1], str(draft.times[row])] for row in rows]
-        for name, rows in draft.unfinished.items()
-        if rows
-    }
-    if source is not None and source.columns.tolist() == list(draft.columns):
-        frame = source.copy(deep=False)
-        frame.index = draft.times
-    else:
-        frame = _assemble(draft)
+def _read(draft: Draft, spec: Spec, like: Spec | None, infer: bool) -> Table:
+    before = dict(draft.columns) if draft.carried else {}
+    with files.refusing():
+        for decide, follow in _STAGES:
+            follow(draft, spec := decide(draft, spec) if infer else spec)
+        unchanged = before and all(before.get(n) is cells for n, cells in draft.columns.items())
+        if unchanged and draft.frame is not None and [*draft.frame] == [*draft.columns]:
+            frame = draft.frame.copy(deep=False)  # a table that was read before is not copied
+            frame.index = draft.times
+        else:
+            frame = _assemble(draft)
     # One string, because pandas deep-copies attrs in every operation and saves them as JSON.
-    saved = spec.to_json() | {"unfinished": unfinished}
+    saved = spec.to_json() | {"unfinished": draft.unfinished}
     frame.attrs = {_ATTRIBUTE: json.dumps([saved, draft.notes])}
-    spans = dict(zip(names, draft.spans, strict=True))
-    return Table(frame, spec.grid or Grid(), keys, spans, (*draft.notes,), unfinished, spec, like)
+    grid, keys, notes = spec.grid or Grid(), spec.series or (), tuple(draft.notes)
+    return Table(frame, grid, keys, draft.spans, notes, draft.unfinished, spec, like)
 
 
 def _assemble(draft: Draft) -> pd.DataFrame:

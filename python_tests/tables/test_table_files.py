@@ -13,7 +13,6 @@ import pandas as pd
 import pytest
 
 from cwt_ext.tables import InputError, as_table, read_table
-from cwt_ext.tables.io import files
 
 TIMES = pd.date_range("2024-03-13", periods=48, freq="h", unit="us", name="time")
 FLOW = 1234.5 + 7.25 * np.arange(48)
@@ -284,7 +283,7 @@ def test_missing_file_and_folder(tmp_path):
 
 
 def test_size_limit_counts_unpacked_bytes(read, monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 1000)
+    monkeypatch.setattr("cwt_ext.tables.draft.MOST_BYTES", 1000)
     with pytest.raises(InputError, match="limit"):
         read(gzip.compress(b"1,2\n" * 1000), "log.gz")
 

@@ -30,7 +30,7 @@ def rows(line):
         ("\tUnit 4 data (a,b,c) of May\n", None),
         ("# year month date level\n", ["date", "level"]),
         (
-            "Values from the new sensor are marked, and others are not.\nyear month at co2\n  ppm\n",
+            "Values from the new sensor are marked, and no others.\nyear month at co2\n  ppm\n",
             ["at", "co2"],
         ),
     ],

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from cwt_ext.tables import InputError, as_table, column_kind, write_csv
-from cwt_ext.tables.summary import autocorrelation, strongest_cycle
+from cwt_ext.tables.summary import autocorrelation, find_cycle
 
 SPOTS = [0, 50, 51, 52, 200, 333, 700, 701]
 
@@ -194,8 +194,13 @@ def test_autocorrelation_matches_pandas_across_gaps():
     values[np.random.default_rng(1).random(3000) < 0.2] = np.nan
     correlation = autocorrelation(as_table(values), "x", 100)
     np.testing.assert_allclose(correlation, [values.autocorr(n) for n in range(101)], atol=0.03)
-    assert strongest_cycle(correlation) == 24
-    assert strongest_cycle(0.95 ** np.arange(100)) is None
+    assert find_cycle(values.to_numpy(), 100) == 24
+
+
+def test_a_cycle_is_found_on_a_wandering_level_but_not_in_the_wandering():
+    walk = np.random.default_rng(0).normal(0, 0.15, 5000).cumsum()
+    assert find_cycle(walk + np.sin(np.arange(5000) * 2 * np.pi / 24), 1000) == 24
+    assert find_cycle(walk, 1000) is None
 
 
 def test_csv_keeps_text_as_text():

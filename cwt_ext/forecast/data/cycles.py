@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.tables import Grid, local_time
+from cwt_ext.tables.summary import find_cycle
 
 _DAY = 86_400
 _SECONDS = {"day": _DAY, "week": 7 * _DAY, "year": 365.2425 * _DAY}
@@ -87,19 +88,4 @@ def choose_season(grid: Grid, values: np.ndarray) -> int:
     }.get(grid.unit, 0)
     if natural % 1 == 0 and 2 <= natural <= len(values) / (5 if grid.unit == "second" else 2):
         return int(natural)
-    return _repeating_lag(values)
-
-
-def _repeating_lag(values: np.ndarray) -> int:
-    """The lag, past the first dip, at which the series is most like itself; 1 if there is none."""
-    rows = np.flatnonzero(~np.isnan(values))
-    longest = min(len(values) // 3, _LONGEST_SOUGHT)
-    if longest < 3 or len(rows) < 3:
-        return 1
-    detrended = np.zeros(len(values))
-    detrended[rows] = values[rows] - np.polynomial.Polynomial.fit(rows, values[rows], 1)(rows)
-    power = np.abs(np.fft.rfft(detrended, 2 * len(values))) ** 2
-    covariance = np.fft.irfft(power)[: longest + 1]
-    rise = covariance - np.minimum.accumulate(covariance)
-    clear = (rise > 0.3 * covariance[0]) & (covariance > 0.3 * covariance[0])
-    return int(np.argmax(np.where(clear, covariance, 0))) if clear.any() else 1
+    return find_cycle(values, _LONGEST_SOUGHT) or 1

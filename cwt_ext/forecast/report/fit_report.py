@@ -16,7 +16,7 @@ from cwt_ext.forecast.report.charts import Chart, Line, line_chart
 from cwt_ext.forecast.report.outlook import Outlook, interval_bands, written
 from cwt_ext.forecast.report.page import Page, Tone
 from cwt_ext.tables import Source, Table, as_table
-from cwt_ext.tables.summary import autocorrelation, strongest_cycle, summarise, useful_lags
+from cwt_ext.tables.summary import autocorrelation, cycle_of, summarise, useful_lags
 
 _MOST_TARGETS = 12  # with charts of their own
 _CLOSE_UP = 170  # rows
@@ -255,7 +255,7 @@ def _autocorrelation_chart(table: Table, targets: list[str]) -> Chart:
     lags, lines = useful_lags(table), []
     for target in targets:
         correlation = autocorrelation(table, target, lags)
-        cycle = strongest_cycle(correlation)
+        cycle = cycle_of(table, target)
         label = f"{target}, with a cycle of {cycle} steps" if cycle else target
         lines.append(Line(label, np.arange(lags + 1), correlation))
     return line_chart("Autocorrelation", lines, x_label="lag in steps", wide=True, from_zero=True)

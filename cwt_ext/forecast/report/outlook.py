@@ -36,10 +36,11 @@ class Outlook:
     @classmethod
     def of(cls, forecaster: Forecaster, table: Table, lab: Source | None) -> Self:
         task = forecaster.describe()
-        given = table.frame
+        given: Source = table
         # A soft sensor estimates every row that it is given, but only lab values need them all.
         if not task["horizon"] and lab is None:
-            given = given.iloc[_last_rows(table, table.spans, task["window"] + _LATEST_ESTIMATES)]
+            rows = _last_rows(table, table.spans, task["window"] + _LATEST_ESTIMATES)
+            given = table.frame.iloc[rows]
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
             try:
                 forecast = forecaster.predict(given, lab=lab)

@@ -20,59 +20,51 @@ _COMBINED = {"mean": "Averaged", "sum": "Summed", "last": "Replaced"}
 
 def infer(draft: Draft, spec: Spec) -> Spec:
     times, series, sparse = draft.times, draft.series, spec.absent == "zero"
-    if draft.own_rows:  # tags that are read a second apart still have a step of a minute
-        rows = list(draft.own_rows.values())
-        tags = np.repeat(np.arange(len(rows)), [*map(len, rows)])
-        times = times[every := np.concatenate(rows)]
-        series = tags if series is None else tags + len(rows) * series[every]
-    if spec.purpose == "samples":
+    if rows := list(draft.own_rows.values()):  # tags read a second apart have a step of a minute
+        tags, every = np.repeat(np.arange(len(rows)), [*map(len, rows)]), np.concatenate(rows)
+        times, series = times[every], tags + (0 if series is None else len(rows) * series[every])
+    dated, resampling = isinstance(times, pd.DatetimeIndex), _resamples(draft, spec)
+    if spec.purpose == "samples" or (not resampling and _follows(spec.grid, times, series, sparse)):
         return spec
-    if _resamples(draft, spec):
-        grid = _resampling_grid(str(spec.resample), times, series, spec.grid, sparse)
-    elif spec.grid and _follows(spec.grid, times, series, sparse):
-        return spec
-    else:
-        found, dated = infer_grid(times, series, sparse), isinstance(times, pd.DatetimeIndex)
-        if "like" in draft.given:
-            theirs = "no times" if not dated else f"a step of {found}" if found else "one row"
-            raise InputError(
-                f"The table has {theirs} but the model was fitted on a step of {spec.grid}."
-            )
-        if found is None and dated:
-            raise InputError(f"Two times are needed to find the step; there is only {times[0]}.")
-        grid, spec = found or Grid(), replace(spec, resample=None)
-    if spec.is_new and spec.absent is None and grid.unit != "row":
-        _question_absent(draft, spec, times, series, grid)
-    return replace(spec, grid=grid)
+    grid = infer_grid(times, series, sparse)
+    if resampling:
+        grid = _resampling_grid(spec, times, series, None if sparse else grid)
+    elif "like" in draft.given:
+        has = "no times" if not dated else f"a step of {grid}" if grid else "one row"
+        raise InputError(f"The table has {has} but the model was fitted on a step of {spec.grid}.")
+    elif grid is None and dated:
+        raise InputError(f"Two times are needed to find the step; there is only {times[0]}.")
+    counts = [name for name, column in draft.columns.items() if spec.uses(name) and _counts(column)]
+    if counts and grid and dated and not (spec.grid or spec.absent):
+        _question_absent(counts[0], times, series, grid if resampling else None)
+    return replace(spec, grid=grid or Grid(), resample=spec.resample if resampling else None)
 
 
 def _resamples(draft: Draft, spec: Spec) -> bool:
     """A frame that was resampled before may have been reshaped since."""
-    return bool(spec.resample) and bool({"resample", "like"} & {*draft.given})
+    return bool(spec.resample and {"resample", "like"} & draft.given.keys())
 
 
-def _question_absent(draft: Draft, spec: Spec, times: pd.Index, series: Any, grid: Grid) -> None:
-    """A table of sales or faults has no row where there were none, so its counts have no zero."""
-    numbers = {name: c for name, c in draft.columns.items() if isinstance(c, np.ndarray)}
-    for name, column in numbers.items():
-        if (
-            spec.uses(name)
-            and (column[:99] % 1 == 0).all()
-            and 1 <= column.min() <= column.max() / 3
-        ):
-            grid = grid if spec.resample else infer_grid(times, series, sparse=True) or grid
-            gaps = steps_between(grid.ticks(times) // grid.stride, series) - 1
-            # Nights and weekends leave gaps of a few lengths; chance leaves many.
-            by_chance = (gaps == 0).any() and np.count_nonzero(gaps) >= 10 and len(set(gaps)) > 3
-            if by_chance and gaps.mean() > 0.3 and (np.diff(column) < 0).mean() > 0.1:
-                raise InputError(
-                    f"{name!r} counts, but never 0, and {gaps.sum():,} steps of {grid} have no "
-                    "row. Pass `absent='zero'` if there were none then, or `absent='missing'`."
-                )
+def _counts(column: Any) -> bool:
+    """Whether it holds whole numbers that rise and fall, from near zero but without it."""
+    whole = isinstance(column, np.ndarray) and (column[:99] % 1 == 0).all()
+    return whole and 1 <= column.min() <= column.max() / 3 and np.mean(np.diff(column) < 0) > 0.1
 
 
-def _follows(grid: Grid, times: pd.Index, series: np.ndarray | None, sparse: bool) -> bool:
-    if isinstance(times, pd.DatetimeIndex) == (grid.unit == "row"):
+def _question_absent(name: str, times: pd.Index, series: Any, grid: Grid | None) -> None:
+    """A table of sales or faults has no row where there were none."""
+    grid = grid or infer_grid(times, series, sparse=True) or Grid()
+    gaps = steps_between(grid.ticks(times) // grid.stride, series) - 1
+    # Nights and weekends leave gaps of a few lengths; chance leaves many.
+    if 0 in gaps and np.count_nonzero(gaps) >= 10 and gaps.mean() > 0.3 and len({*gaps}) > 3:
+        raise InputError(
+            f"{name!r} holds counts but no 0, and {gaps.sum():,} steps of {grid} have no row. "
+            "Pass `absent='zero'` if there were none then, or else `absent='missing'`."
+        )
+
+
+def _follows(grid: Grid | None, times: pd.Index, series: Any, sparse: bool) -> bool:
+    if grid is None or isinstance(times, pd.DatetimeIndex) == (grid.unit == "row"):
         return False
     steps = steps_between(grid.ticks(times), series) / grid.stride
     if grid.unit in ("weekday", "month"):  # ticks hide anything finer
@@ -88,86 +80,81 @@ def _follows(grid: Grid, times: pd.Index, series: np.ndarray | None, sparse: boo
     return bool(abs(usual - 1) < 0.1 or one_gap or (usual > 1 and (steps == 1).mean() > 0.1))
 
 
-def _resampling_grid(
-    step: str, times: pd.Index, series: np.ndarray | None, earlier: Grid | None, sparse: bool
-) -> Grid:
+def _resampling_grid(spec: Spec, times: pd.Index, series: Any, own: Grid | None) -> Grid:
     if not isinstance(times, pd.DatetimeIndex):
         raise InputError("`resample` needs dates or times; name their column with `time`.")
-    grid, own = Grid.parse(step), None if sparse else infer_grid(times, series)
+    grid, earlier = Grid.parse(str(spec.resample)), spec.grid or Grid()
     if own and (own.step_seconds or 0) > 1.5 * (grid.step_seconds or 0) and len(times) > 2:
         raise InputError(f"Cannot resample to {grid}: the table's own step, {own}, is longer.")
     if grid != Grid("day"):
         return grid
-    midnights = grid.times(grid.ticks(times) // DAY * DAY, times[0])
-    if earlier and earlier.step_seconds == 86400 and _follows(earlier, midnights, series, sparse):
+    days = grid.times(grid.ticks(times) // DAY * DAY, times[0])
+    if earlier.step_seconds == 86400 and _follows(earlier, days, series, spec.absent == "zero"):
         return earlier
-    days = infer_grid(midnights, series)
-    return days if days is not None and days.unit == "weekday" else grid
+    return found if (found := infer_grid(days, series)) and found.unit == "weekday" else grid
 
 
 def apply(draft: Draft, spec: Spec) -> None:
-    ticks, resampling = ticks_of(draft.times), _resamples(draft, spec)
-    rows = _place(draft, spec, resampling)
-    if rows is None and not draft.own_rows:
+    ticks, keys, size = ticks_of(draft.times), spec.series or (), len(draft.times)
+    changes = [0] if draft.series is None else np.diff(draft.series, prepend=-1).nonzero()[0]
+    starts = [*map(int, changes)]
+    labels = zip(*(draft.columns[key][starts] for key in keys), strict=True)
+    names: list[Any] = ["/".join(label) for label in labels] or [None]
+    draft.spans = dict(zip(names, map(slice, starts, [*starts[1:], size]), strict=True))
+    if len(draft.spans) < len(names):
+        raise InputError("Two series have one name once their keys are joined by '/'; rename one.")
+    if (rows := _place(draft, spec)) is None and not draft.own_rows:
         return
-    rows, size = np.arange(len(ticks)) if rows is None else rows, len(draft.times)
-    firsts = rows.searchsorted([span.start for span in draft.spans])
+    rows = np.arange(size) if rows is None else rows
     for name, column in draft.columns.items():
         own = draft.rows_of(name)
-        if name in (spec.series or ()):  # the rows added in gaps belong to the series too
-            draft.columns[name] = column[firsts].repeat([s.stop - s.start for s in draft.spans])
+        if name in keys:  # the rows added in gaps belong to the series too
+            lengths = [span.stop - span.start for span in draft.spans.values()]
+            draft.columns[name] = column[starts].repeat(lengths)
             continue
-        if resampling and isinstance(column, np.ndarray):
-            draft.unfinished[name] = _unfinished(column, ticks[own], rows[own], draft.spans)
-        draft.columns[name] = _spread(column, rows[own], size, spec)
+        if _resamples(draft, spec) and isinstance(column, np.ndarray):
+            draft.unfinished[name] = _unfinished(pd.notna(column), ticks[own], rows[own], draft)
+        draft.columns[name] = _spread(column, rows[own], len(draft.times), spec)
 
 
-def _place(draft: Draft, spec: Spec, resampling: bool) -> np.ndarray | None:
+def _place(draft: Draft, spec: Spec) -> np.ndarray | None:
     """Make the grid's times and spans, and give each row's place; None if they are in place."""
-    times, series, grid = draft.times, draft.series, spec.grid or Grid()
-    ticks, to_last = grid.ticks(times), spec.absent == "zero"
-    starts = [0] if series is None else [0, *(np.flatnonzero(np.diff(series)) + 1).tolist()]
-    parts = [slice(*ends) for ends in zip(starts, [*starts[1:], len(times)], strict=True)]
+    times, grid, resampling = draft.times, spec.grid or Grid(), _resamples(draft, spec)
+    ticks, zeros, parts = grid.ticks(times), spec.absent == "zero", [*draft.spans.values()]
     on_step, last = np.diff(ticks) == grid.stride, ticks.max()
-    on_step[[start - 1 for start in starts[1:]]] = True
-    in_place = on_step.all() and not resampling and not (to_last and len(parts) > 1)
-    if in_place or spec.purpose == "samples":
-        draft.spans = parts
+    on_step[[part.start - 1 for part in parts[1:]]] = True
+    if spec.purpose == "samples" or (on_step.all() and not (resampling or (zeros and parts[1:]))):
         return None
-    for part in [np.argsort(ticks, kind="stable")] if to_last else parts:
-        _check_spread(ticks[part], times, part, grid)
+    for each in [np.argsort(ticks, kind="stable")] if zeros else parts:
+        _check_spread(ticks[each], times[each], grid)
 
-    rows = np.empty(len(times), np.int64)
-    all_ticks, gaps = [], []
+    rows, all_ticks, all_gaps = np.empty(len(times), np.int64), [], []
     size = moved = holidays = 0
-    for part in parts:
+    for name, part in draft.spans.items():
         phase = _bin_phase(grid, times[0]) if resampling else _phase(ticks[part], grid)
-        own = np.append(ticks[part], last) if to_last else ticks[part]
+        own = np.append(ticks[part], last) if zeros else ticks[part]  # zeros reach the last time
         slots, late = np.divmod(own - phase, grid.stride)
-        slots = slots.astype(np.int64)
         if not resampling:
             slots += late > _LATE * grid.stride
             moved += int((np.minimum(late, grid.stride - late) > grid.stride * 1e-6).sum())
-        slots = np.maximum.accumulate(slots)  # local clocks step back once a year
+        slots = np.maximum.accumulate(slots.astype(np.int64))  # local clocks step back once a year
         absent = np.maximum(np.diff(slots) - 1, 0)
-        closed = absent * ((absent <= LONGEST_HOLIDAY) & (grid.unit == "weekday" and not to_last))
+        closed = absent * ((absent <= LONGEST_HOLIDAY) & (grid.unit == "weekday" and not zeros))
         offsets = slots - slots[0] - np.concatenate([[0], np.cumsum(closed)])
-        length = int(offsets[-1]) + 1
-        check_size(size + length, len(draft.columns))
-
+        check_size(size + (length := int(offsets[-1]) + 1), len(draft.columns))
         # Each row of the grid counts on from the last reading at or before it.
         shifts = np.repeat(slots - offsets, np.diff(offsets, append=length))
         all_ticks.append((np.arange(length) + shifts) * grid.stride + phase)
+        all_gaps.append(absent[absent > closed])
         rows[part] = offsets[: part.stop - part.start] + size
-        draft.spans.append(slice(size, size + length))
-        gaps.append(absent[absent > closed])
+        draft.spans[name] = slice(size, size + length)
         size, holidays = size + length, holidays + closed.sum()
 
     example = times[0].normalize() if resampling else times[0]
     draft.times = grid.times(np.concatenate(all_ticks), example).rename(times.name)
     in_place = size == len(times) and (np.diff(rows) == 1).all()
     if not (in_place and draft.carried):
-        _report(draft, spec, rows, np.concatenate(gaps), moved, holidays)
+        _report(draft, spec, rows, np.concatenate(all_gaps), moved, holidays)
     return None if in_place else rows
 
 
@@ -195,72 +182,52 @@ def _phase(ticks: np.ndarray, grid: Grid) -> float:
     return round(round(turn * 60) * grid.stride / 60 / written) * written
 
 
-def _check_spread(ticks: np.ndarray, times: pd.Index, part: Any, grid: Grid) -> None:
-    """`ticks` are those of `times[part]`."""
+def _check_spread(ticks: np.ndarray, times: pd.Index, grid: Grid) -> None:
     if (length := int((ticks[-1] - ticks[0]) / grid.stride) + 1) <= max(100, len(ticks)):
         return
-    steps, times = np.diff(ticks) // grid.stride, times[part]
-    widest = int(steps.argmax())
-    gap, before, after = int(steps[widest]), widest + 1, len(times) - widest - 1
-    if gap > max(100, 2 * (length - gap)) and min(before, after) <= max(1, len(times) // 100):
-        stray, near = (widest, widest + 1) if before < after else (widest + 1, widest)
+    at = int(np.diff(ticks).argmax())
+    gap, beyond = int((ticks[at + 1] - ticks[at]) // grid.stride), min(at + 1, len(ticks) - at - 1)
+    is_stray = gap > max(100, 2 * (length - gap)) and beyond <= max(1, len(ticks) // 100)
+    if is_stray or length > max(100_000, 50 * len(ticks)):
         raise InputError(
-            f"The time {times[stray]} is {gap:,} steps of {grid} from the rest, whose nearest is "
-            f"{times[near]}. Correct or remove it."
-        )
-    if length > max(100_000, 50 * len(times)):
-        raise InputError(
-            f"{len(times):,} rows would be spread over {length:,} steps of {grid}; the longest gap "
-            f"is from {times[widest]} to {times[widest + 1]}. Correct stray dates, or `resample`."
+            f"{len(ticks):,} rows would be spread over {length:,} steps of {grid}; the longest gap "
+            f"is from {times[at]} to {times[at + 1]}. Correct stray dates, or see `resample`."
         )
 
 
-def _report(
-    draft: Draft, spec: Spec, rows: np.ndarray, gaps: np.ndarray, moved: int, holidays: int
-) -> None:
-    how, shared = spec.aggregate or "mean", np.count_nonzero(np.diff(rows) == 0)
-    repeats = sum(np.count_nonzero(np.diff(rows[own]) == 0) for own in draft.own_rows.values())
+def _report(draft: Draft, spec: Spec, rows: Any, gaps: Any, moved: int, holidays: int) -> None:
+    how, owns = spec.aggregate or "mean", [*draft.own_rows.values()] or [np.arange(len(rows))]
     if _resamples(draft, spec):
-        each = f"each is the {how} of the readings in its period"
-        draft.note(f"Resampled {counted(len(rows), 'row')} to steps of {spec.grid}: {each}.")
-        last, usual = np.count_nonzero(rows == rows[-1]), len(rows) / (len(rows) - shared)
-        if last < _FINISHED * usual:
-            draft.note(f"The last period has {counted(last, 'row')}, against {usual:.0f} usually.")
-    elif repeats := repeats if draft.own_rows else shared:
+        draft.note(f"Resampled {counted(len(rows), 'row')} to the {how} of each {spec.grid}.")
+    elif repeats := sum(np.count_nonzero(np.diff(rows[own]) == 0) for own in owns):
         draft.note(f"{_COMBINED[how]} {counted(repeats, 'row')} with another at the same step.")
     if moved:
         where = "to the next step, or back if at most a quarter of a step late"
         draft.note(f"Moved {counted(moved, 'uneven time')} {where}.")
     if holidays:
         draft.note(f"Took {counted(holidays, 'absent working day')} as holidays, not gaps.")
-    if spec.absent == "zero":
-        if added := len(draft.times) - len(rows) + shared:
-            draft.note(f"Added {counted(added, 'row')} of zeros at times that had none.")
+    if spec.absent == "zero" and (added := len(draft.times) - len(np.unique(rows))):
+        draft.note(f"Added {counted(added, 'row')} of zeros at times that had none.")
     elif len(gaps):
-        sparse = "; a longer step with `resample` may suit" if gaps.sum() > len(rows) else ""
-        draft.note(
-            f"Added {counted(gaps.sum(), 'empty row')} in {counted(len(gaps), 'gap')}, "
-            f"the longest of {counted(gaps.max(), 'step')}{sparse}."
-        )
+        where = f"{counted(len(gaps), 'gap')}, the longest of {counted(gaps.max(), 'step')}"
+        hint = "; a longer step with `resample` may suit" * int(gaps.sum() > len(rows))
+        draft.note(f"Added {counted(gaps.sum(), 'empty row')} in {where}{hint}.")
 
 
-def _unfinished(
-    column: np.ndarray, ticks: np.ndarray, rows: np.ndarray, spans: list[slice]
-) -> list[int]:
-    """The resampled rows that end a series' readings, if they cover much less time than usual."""
-    observed = ~np.isnan(column)
-    rows, ticks = rows[observed], ticks[observed]
+def _unfinished(known: Any, ticks: np.ndarray, rows: np.ndarray, draft: Draft) -> list[list[Any]]:
+    """The resampled periods that end a series' readings, if they cover much less than usual."""
+    rows, ticks, found = rows[known], ticks[known], []
     firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-    covered = ticks[np.flatnonzero(np.diff(rows, append=-1))] - ticks[firsts]
-    bounds = rows[firsts].searchsorted([(span.start, span.stop) for span in spans])
-    return [
-        int(rows[firsts[stop - 1]])
-        for start, stop in bounds
-        if stop - start > 1 and covered[stop - 1] < _FINISHED * np.median(covered[start : stop - 1])
-    ]
+    held, covered = rows[firsts], ticks[np.flatnonzero(np.diff(rows, append=-1))] - ticks[firsts]
+    for name, span in draft.spans.items():
+        first, last = held.searchsorted(span.start), held.searchsorted(span.stop) - 1
+        if first < last and covered[last] < _FINISHED * np.median(covered[first:last]):
+            found.append([name, str(draft.times[held[last]])])
+            draft.note("The last period has fewer readings than the others.")
+    return found
 
 
-def _spread(column: Any, rows: np.ndarray, size: int, spec: Spec) -> np.ndarray | pd.Categorical:
+def _spread(column: Any, rows: np.ndarray, size: int, spec: Spec) -> Any:
     """A column on the grid: the aggregate of the numbers at each step, or the last label."""
     known = pd.notna(column)
     held, values = rows[known], column[known]

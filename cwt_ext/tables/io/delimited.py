@@ -25,7 +25,9 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     data, skipped = draft.file, spec.option("skip_rows") or 0
     if not data:
         raise InputError("The file is empty.")
-    encoding = spec.option("encoding") or _encoding_of(data)
+    if not (encoding := spec.option("encoding")):
+        found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
+        encoding = found["encoding"] or "utf-8"
     head = next(_blocks(data, encoding, skipped), "").split("\n", HEAD_ROWS)[:HEAD_ROWS]
     sep = spec.option("sep") or _find_separator(head, spec)
     how = f"separated by {_SEPARATORS.get(sep, repr(sep))}"
@@ -42,11 +44,6 @@ def read(draft: Draft, spec: Spec) -> list[pa.ChunkedArray]:
     return read_lines(blocks, draft, spec)
 
 
-def _encoding_of(data: bytes) -> str:
-    found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
-    return found["encoding"] or "utf-8"
-
-
 def _blocks(data: bytes, encoding: str | None, skipped: int) -> Iterator[str]:
     """The text after `skipped` lines, in pieces that hold whole lines."""
     try:
@@ -55,9 +52,7 @@ def _blocks(data: bytes, encoding: str | None, skipped: int) -> Iterator[str]:
         while block := text.read(1 << 20):
             yield (block + text.readline(LONGEST_LINE)).replace("\ufeff", "")
     except (UnicodeError, LookupError) as error:
-        raise InputError(
-            f"Cannot read the file as {encoding!r} ({error}); set `encoding`."
-        ) from None
+        raise InputError(f"The file is not {encoding!r} text ({error}); set `encoding`.") from None
 
 
 def _find_separator(head: Sequence[str], spec: Spec) -> str:
@@ -65,15 +60,13 @@ def _find_separator(head: Sequence[str], spec: Spec) -> str:
     if declared := re.match(r'(?i)"?sep=([\t !#-/:-@\\^|~])', head[0]):
         return declared[1]
     lines = [line[:2000] for line in head if re.search(r"\d", line)][-20:]
-    if all(re.fullmatch(r"[-+]?\d+(,\d+)?", line.strip()) for line in lines[1:]):
+    if all(re.fullmatch(r"[-+]?\d+(,\d+)?", line.strip()) for line in lines[1:] or lines):
         title = [line for line in head if re.search(r"[^\W\d]", line)][-1:]
-        if spec.decimal == "," or (title and "," not in title[0]):
+        if spec.option("decimal") == "," or (title and "," not in title[0]):
             return _ONE_COLUMN  # with decimal commas
-        if spec.is_new and re.search(r"(?m),0\d+$|[^\d\s], ", "\n".join(head)):
-            raise InputError(
-                f"{lines[-1].strip()!r} could be one number or two. Pass `decimal=','` for one "
-                "column, or `sep=','` for two."
-            )
+        if lines and not spec.grid and re.search(r"(?m),0\d+$|[^\d\s], ", "\n".join(head)):
+            advice = "Pass `decimal=','` for one column, or `sep=','` for two."
+            raise InputError(f"{lines[-1].strip()!r} could be one number or two. {advice}")
     unquoted = [re.sub(r'"[^"]*"', '""', line).strip(" ") for line in lines]
     best, best_score = _ONE_COLUMN, -1.0
     for separator in _SEPARATORS:

@@ -13,18 +13,15 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
-from pandas.io.common import get_handle
+from pandas.io.common import dedup_names, get_handle
 from python_calamine import CalamineError
 
-from cwt_ext.errors import InputError, counted, quoted
-from cwt_ext.tables.cells import printable, trimmed, unique_names
-from cwt_ext.tables.draft import Draft, check_size
-from cwt_ext.tables.io import delimited
+from cwt_ext.errors import InputError, counted
+from cwt_ext.tables.cells import printable, trimmed
+from cwt_ext.tables.draft import Draft, check_bytes, check_size
+from cwt_ext.tables.io import delimited, workbooks
 from cwt_ext.tables.io.stray_rows import drop_stray_rows
-from cwt_ext.tables.io.workbooks import Workbook
 from cwt_ext.tables.spec import Spec
-
-MOST_BYTES = 2 << 30
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DAMAGE = (OSError, EOFError, csv.Error, pa.ArrowException, CalamineError)
@@ -46,20 +43,18 @@ def refusing(what: str = "the table", *more: type[Exception]) -> Iterator[None]:
         raise InputError(f"Cannot read {what}: {cause.rstrip('.')}.") from error
 
 
-def open_file(path: Path) -> bytes | Workbook | pd.DataFrame:
+def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
     with refusing(repr(str(path)), *_PACKING, *_METADATA):
         buffer = io.BytesIO()
         with get_handle(path.absolute(), "rb", compression="infer", is_text=False) as file:
             while block := file.handle.read(1 << 24):
-                if max(path.stat().st_size, buffer.tell() + len(block)) > MOST_BYTES:
-                    limit = f"the limit of {MOST_BYTES / 2**30:g} GiB"
-                    raise InputError(f"{quoted([path.name])} holds more than {limit}.")
+                check_bytes(max(path.stat().st_size, buffer.tell() + len(block)))
                 buffer.write(block)
         data = buffer.getvalue()
         if data.startswith(b"PAR1"):
             return _read_parquet(data)
         is_workbook = path.suffix.lower() in _WORKBOOKS and data.startswith((b"PK", b"\xd0\xcf"))
-        return Workbook(data, MOST_BYTES) if is_workbook else data
+        return workbooks.Workbook(data) if is_workbook else data
 
 
 def _read_parquet(data: bytes) -> pd.DataFrame:
@@ -67,8 +62,7 @@ def _read_parquet(data: bytes) -> pd.DataFrame:
 
     about = read_metadata(pa.BufferReader(data))
     check_size(about.num_rows, about.num_columns)
-    if sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups)) > MOST_BYTES:
-        raise InputError(f"The file holds more than the limit of {MOST_BYTES / 2**30:g} GiB.")
+    check_bytes(sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups)))
     frame = pd.read_parquet(pa.BufferReader(data)).rename(columns=printable)
     return frame.rename_axis([*map(printable, frame.index.names)])
 
@@ -77,15 +71,13 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     if draft.file is None:
         return spec
     is_text, earlier = isinstance(draft.file, bytes), Counter(spec.names)
-    if wrong := {*draft.given} & ({"sheet"} if is_text else {"sep"}):
+    if wrong := draft.given.keys() & ({"sheet"} if is_text else {"sep"}):
         raise InputError(f"`{wrong.pop()}` is not for {'text files' if is_text else 'workbooks'}.")
-    spec = delimited.infer(draft, spec) if is_text else draft.file.infer(draft, spec)
+    spec = (delimited if is_text else workbooks).infer(draft, spec)
     for name, count in Counter(spec.names).items():
         if name and earlier[name] not in (0, count) and any(map(spec.uses, (name, f"{name}.1"))):
-            raise InputError(
-                f"The file has {counted(count, 'column')} named {name!r} and the earlier one had "
-                f"{earlier[name]}, so they cannot be matched. Give each a name of its own."
-            )
+            had = f"named {name!r} and the earlier one had {earlier[name]}"
+            raise InputError(f"The file has {counted(count, 'column')} {had}. Name them apart.")
     if not spec.header:
         draft.note("There is no header, so the columns are named by position; see `header`.")
     if skipped := spec.start - (spec.header or 0):
@@ -97,12 +89,10 @@ def infer(draft: Draft, spec: Spec) -> Spec:
 def apply(draft: Draft, spec: Spec) -> None:
     if draft.file is None:
         return
-    strings = (
-        delimited.read(draft, spec) if isinstance(draft.file, bytes) else draft.file.read(spec)
-    )
+    strings = (delimited if isinstance(draft.file, bytes) else workbooks).read(draft, spec)
     draft.file, rows = None, len(strings[0])
     given = [*spec.names, *[""] * (len(strings) - len(spec.names))]
-    names = unique_names(name or f"column_{n}" for n, name in enumerate(given, start=1))
+    names = dedup_names([name or f"column_{n}" for n, name in enumerate(given, start=1)], False)
     for header, name in zip(given, names, strict=True):
         text = trimmed(strings.pop(0) if strings else pa.nulls(rows))
         if header or text.null_count < rows:

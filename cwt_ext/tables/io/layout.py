@@ -3,8 +3,9 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables.cells import tidy
@@ -29,11 +30,10 @@ class _Body:
     """What the rows of readings look like: the columns that hold values, dates and clocks."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self.width = Counter(map(len, reversed(rows))).most_common(1)[0][0]
+        self.width = Counter(map(len, rows)).most_common(1)[0][0]
         check_size(0, self.width)
         columns = list(zip(*(row for row in rows if len(row) == self.width), strict=True))
         self.filled = {n for n, cells in enumerate(columns) if any(cells)}
-        self.firsts = set(columns[0])
         present = [[c for c in cells if c and not MISSING.fullmatch(c)] for cells in columns]
         self.values, self.dates, self.clocks = (
             {n for n, cells in enumerate(present) if 2 * sum(map(test, cells)) >= len(cells) > 0}
@@ -59,12 +59,6 @@ class _Body:
 
     def is_headed_by(self, row: Row) -> bool:
         return len(set(self.words(row))) > max(1, len(self.values) / 2) and not self.holds(row)
-
-    def is_other_record(self, row: Row) -> bool:
-        """Whether every reading starts with one code, and this short row of words with another."""
-        coded = len(self.firsts) == 1 and all(map(str.isdigit, {row[0], *self.firsts}))
-        short = sum(map(bool, row)) < len(self.filled) / 2
-        return coded and short and row[0] not in self.firsts and bool(self.words(row))
 
     def header_score(self, row: Row) -> float:
         """How well a row would name the columns; 0 for a title."""
@@ -95,11 +89,10 @@ class _Body:
 def infer_layout(head: Mapping[int, Row], spec: Spec, spaced: Mapping[int, str] | None) -> Spec:
     """`head` has the first rows by line, and `spaced` their text if spaces separate the cells."""
     lines = [line for line, row in head.items() if any(row)]
-    rows = [head[line] for line in lines]
-    with_values = [row for row in rows if any(map(is_value, row))]
-    if not with_values:
+    rows, count = [head[line] for line in lines], spec.option("header")
+    if not (last := [*itertools.islice(filter(_has_values, reversed(rows)), 40)]):
         raise InputError(f"The file has no rows of readings in {HEAD_ROWS} lines; see `skip_rows`.")
-    body = _Body(with_values[-40:])
+    body = _Body(last)
 
     def starts_table(at: int) -> bool:
         # Export details can look like readings, but then the header is still to come.
@@ -109,77 +102,61 @@ def infer_layout(head: Mapping[int, Row], spec: Spec, spaced: Mapping[int, str] 
     def names_at(at: int) -> Row:
         return body.names(rows[at], None if spaced is None else spaced[lines[at]])
 
-    count, from_top = spec.option("header"), "skip_rows" in spec.told
-    first = next(filter(starts_table, range(len(rows))), None if count is None else 0)
-    if first is None:
+    if (first := next(filter(starts_table, range(len(rows))), -1 if count is None else 0)) < 0:
         raise InputError("No rows of readings line up in columns; see `sep` and `header`.")
-    if other := next(filter(body.is_other_record, rows[first:]), None):
-        raise InputError(
-            f"The file mixes kinds of record, starting with {quoted([*body.firsts, other[0]])}. "
-            "That layout is not supported: export a table with one row for each time."
-        )
+    _refuse_records(rows[first:], body)
     above = range(first - 1, max(first - 12, -1), -1)
-    scores = {
-        at: body.header_score(names_at(at) and (names_at(at) if spaced else rows[at]))
-        for at in above
-    }
-    top = best = max((at for at in above if scores[at]), key=scores.__getitem__, default=first)
-    names = names_at(best) if best < first else []
-    if count is None and not names and spec.is_new and rows[first] == ["0", "1"]:
-        raise InputError(
-            "The first row, 0 and 1, could be names or readings; set `header` to 1 or 0."
-        )
-    found = int(best < first)
-    for at in (best - 1, best + 1) if len(set(names)) < len(names) else ():
-        beside = (
-            0 <= at < first and abs(lines[at] - lines[best]) == 1 and len(rows[at]) == len(names)
-        )
-        if beside and not any(map(is_date, rows[at])):
-            joined = _joined([rows[at], names] if at < best else [names, rows[at]])
-            apart = [
-                j if n and names.count(n) > 1 else n for n, j in zip(names, joined, strict=True)
-            ]
-            if len(set(apart)) > len(set(names)):
-                names, top, found = apart, min(at, best), 2
-                break
+    scores = {at: body.header_score(names_at(at) if spaced else rows[at]) for at in above}
+    best = max(filter(scores.get, above), key=scores.__getitem__, default=first)
+    header, names = range(best, min(best + 1, first)), names_at(best) if best < first else []
+    if count is None and not names and not spec.grid and rows[first] == ["0", "1"]:
+        raise InputError("The first row, 0 and 1, could be names; pass `header=1` or `header=0`.")
+    for at in (at for at in (best - 1, best + 1) if at in above and len(header) == 1):
+        if abs(lines[at] - lines[best]) == 1 and (apart := _told_apart(names, rows[at], at < best)):
+            header, names = range(min(at, best), max(at, best) + 1), apart
     if count is not None:
-        found, titled = count, best < first and count > 0
-        top = (
-            0
-            if from_top
-            else max(min(top if count > 1 else best, first - count), 0)
-            if titled
-            else first
-        )
-        header = [names_at(at) for at in range(top, min(top + count, len(rows)))]
-        if not all(header):
-            raise InputError(
-                "The header's words do not match the columns; quote names with spaces."
-            )
-        names, after = _joined(header), range(top + count, len(rows))
-        first = next((at for at in after if any(map(is_value, rows[at]))), len(rows) - 1)
-        best = top + count - 1
-        if first <= best:
-            raise InputError("The file has no rows of readings under its `header`.")
-    while names and not body.dates and first - 1 > best and _is_status(rows[first - 1]):
+        top = min(header.start if count > 1 else best, first - count) if names and count else first
+        header = range(top := 0 if "skip_rows" in spec.told else max(top, 0), top + count)
+        first = next((at for at in range(header.stop, len(rows)) if _has_values(rows[at])), -1)
+        if first < 0 or not all(map(names_at, header)):
+            raise InputError("The `header` has no readings under it, or lacks a column's name.")
+        names = _joined([*map(names_at, header)])
+    while names and not body.dates and first > header.stop and _is_status(rows[first - 1]):
         first -= 1  # a first row of words like "Shutdown" is still a step
-    return replace(
-        spec,
-        skip_rows=spec.skip_rows if from_top else lines[top],
-        header=found,
-        names=tuple(names or [""] * body.width),
-        start=lines[first],
-    )
+    skipped = spec.skip_rows if "skip_rows" in spec.told else lines[header.start]
+    spec = replace(spec, skip_rows=skipped, header=len(header), start=lines[first])
+    return replace(spec, names=tuple(names or [""] * body.width))
+
+
+def _has_values(row: Row) -> bool:
+    return any(map(is_value, row))
 
 
 def _is_status(row: Row) -> bool:
     return len(row) > 1 and len(set(row)) == 1 and not _UNITS.fullmatch(row[0])
 
 
+def _refuse_records(rows: Sequence[Row], body: _Body) -> None:
+    """Meter data starts each row of readings with one code, and short rows of words with others."""
+    codes = {row[0] for row in rows if sum(map(bool, row)) >= len(body.filled) / 2}
+    others = [r[0] for r in rows if r[0] not in codes and r[0].isdigit() and body.words(r)]
+    if others and len(codes) == 1 and min(codes).isdigit():
+        raise InputError(
+            f"The file mixes kinds of record, starting with {quoted([*codes, others[0]])}. "
+            "That layout is not supported: export a table with one row for each time."
+        )
+
+
+def _told_apart(names: Row, beside: Row, is_above: bool) -> Row | None:
+    """The names, if a row of groups above them or of tickers below tells their repeats apart."""
+    if len(set(names)) == len(names) or len(beside) != len(names) or any(map(is_date, beside)):
+        return None
+    pairs = zip(names, _joined([beside, names] if is_above else [names, beside]), strict=True)
+    apart = [joined if name and names.count(name) > 1 else name for name, joined in pairs]
+    return apart if len(set(apart)) > len(set(names)) else None
+
+
 def _joined(header: Sequence[Row]) -> Row:
     """Names from several rows. Above the last, a merged cell reaches over the empty ones."""
-    filled: list[Iterable[str]] = [
-        itertools.accumulate(r, lambda a, b: b or a) for r in header[:-1]
-    ]
-    columns = itertools.zip_longest(*filled, *header[-1:], fillvalue="")
-    return [tidy(" ".join(parts)) for parts in columns]
+    upper: Any = (itertools.accumulate(row, lambda a, b: b or a) for row in header[:-1])
+    return [tidy(" ".join(p)) for p in itertools.zip_longest(*upper, *header[-1:], fillvalue="")]

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from cwt_ext.errors import InputError, counted, quoted
-from cwt_ext.tables.cells import Text, mask
+from cwt_ext.tables.cells import Text, count_filled, mask
 from cwt_ext.tables.draft import Draft
 from cwt_ext.tables.spelling import MISSING, is_number, is_value
 from cwt_ext.tables.values.numbers import numbers_in
@@ -21,9 +21,7 @@ _FOOTER_ROWS = 20
 
 def drop_stray_rows(draft: Draft) -> None:
     """Empty rows among the readings stay, since without times each is a step."""
-    texts: dict[str, Text] = draft.columns
-    filled = sum(mask(text.is_valid()).astype(np.int16) for text in texts.values())
-    blank = np.asarray(filled == 0)
+    filled = count_filled(texts := draft.columns)
 
     def cells_of(row: int) -> list[str]:
         return [cell for text in texts.values() if (cell := text[int(row)].as_py()) is not None]
@@ -32,13 +30,16 @@ def drop_stray_rows(draft: Draft) -> None:
     stray = mask(pc.equal(first, name))  # joined exports repeat their header
     for row in np.flatnonzero(stray)[:1]:
         stray &= not any(is_number(cell) and cell not in texts for cell in cells_of(row))
-    if stray.any():
-        _check_order(texts, stray)
+    for name, text in texts.items() if stray.any() else ():
+        for cell in text.filter(stray).unique().to_pylist():
+            if cell in texts and cell not in name:
+                where = f"{cell!r} in the place of {name!r}"
+                raise InputError(f"The header is repeated with {where}. Keep one order of columns.")
     for text in list(texts.values())[:3]:
         marked = np.any([mask(pc.starts_with(text, start)) for start in _COMMENTS], axis=0)
         stray |= marked & (filled == 1 if text is not first else True)
 
-    rows = np.flatnonzero(~blank & ~stray)
+    rows = np.flatnonzero((filled > 0) & ~stray)
     middle = cells_of(rows[len(rows) // 2]) if len(rows) else []
     for row in rows[:0:-1][:_FOOTER_ROWS]:
         if not _is_footer(cells_of(row), middle):
@@ -52,25 +53,14 @@ def drop_stray_rows(draft: Draft) -> None:
         examples = dict.fromkeys(cells_of(row)[0] for row in np.flatnonzero(stray)[:3])
         what = counted(stray.sum(), "comment, header or totals row")
         draft.note(f"Skipped {what} among the readings: {quoted(examples)}.")
-    stray[np.flatnonzero(~blank & ~stray).max(initial=-1) + 1 :] = True
+    stray[np.flatnonzero((filled > 0) & ~stray).max(initial=-1) + 1 :] = True
     if stray.any():
         draft.keep_rows(~stray)
 
 
-def _check_order(texts: dict[str, Text], headers: np.ndarray) -> None:
-    for name, text in texts.items():
-        for cell in text.filter(headers).unique().to_pylist():
-            if cell in texts and cell not in name:
-                raise InputError(
-                    f"The header is repeated with {cell!r} in the place of {name!r}. Give the "
-                    "joined exports one order of columns."
-                )
-
-
 def _ends_with_sum(text: Text, rows: np.ndarray) -> bool:
     """Whether the last row could be one of totals that has no label."""
-    last = text[int(rows[-1])].as_py()
-    if last is None or not is_number(last):
+    if not is_number(text[int(rows[-1])].as_py() or ""):
         return False
     numbers = numbers_in(text.take(rows))
     return bool(numbers[-1] and np.isclose(np.nansum(numbers[:-1]), numbers[-1], rtol=1e-6))

@@ -12,7 +12,7 @@ from python_calamine import CalamineWorkbook
 
 from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables.cells import spell
-from cwt_ext.tables.draft import Draft
+from cwt_ext.tables.draft import Draft, check_bytes
 from cwt_ext.tables.io.layout import HEAD_ROWS, infer_layout
 from cwt_ext.tables.spec import Spec
 
@@ -21,14 +21,12 @@ _COVER_ROWS = 30  # a sheet of export details can look like a short table
 
 
 class Workbook:
-    def __init__(self, data: bytes, most_bytes: int) -> None:
+    def __init__(self, data: bytes) -> None:
         # Calamine fills a sheet's whole rectangle, and ends the process if it does not fit.
-        for height, width in _extents(data, most_bytes) if data.startswith(b"PK") else ():
+        for height, width in _extents(data) if data.startswith(b"PK") else ():
             if height * width > MOST_SHEET_CELLS:
-                raise InputError(
-                    f"A sheet reaches over {height:,} rows and {width:,} columns, past the limit "
-                    f"of {MOST_SHEET_CELLS:,} cells. Delete stray cells, or save it as CSV."
-                )
+                size = f"{height:,} rows and {width:,} columns, past the limit of 50 million cells"
+                raise InputError(f"A sheet has {size}. Delete stray cells, or save it as CSV.")
         self.book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         self.loaded: dict[str, list[Any]] = {}
 
@@ -38,41 +36,43 @@ class Workbook:
             self.loaded[name] = [[]] * (sheet.start or (0, 0))[0] + sheet.to_python()
         return self.loaded[name]
 
-    def infer(self, draft: Draft, spec: Spec) -> Spec:
-        """The named sheet, or else the first that holds a table; a short one only if all are."""
-        names, sheet, skipped = self.book.sheet_names, spec.sheet, spec.option("skip_rows") or 0
-        sheet = names[sheet] if isinstance(sheet, int) and 0 <= sheet < len(names) else sheet
-        if "sheet" in draft.given and sheet not in names:
-            raise InputError(f"There is no sheet {sheet!r}. The sheets are {quoted(names, 30)}.")
-        chosen, failure = None, InputError("The workbook has no sheets.")
-        for name in [str(sheet)] if sheet in names else names:
-            rows = enumerate(self.rows(name)[skipped : skipped + HEAD_ROWS], skipped)
-            head = {line: [spell(cell).strip() for cell in row] for line, row in rows}
-            try:
-                found = infer_layout(head, replace(spec, sheet=name), None)
-            except InputError as error:
-                failure = error
-                continue
-            chosen = found if len(head) > _COVER_ROWS else chosen or found
-            if len(head) > _COVER_ROWS:
-                break
-        if chosen is None:
-            raise failure
-        others = [name for name in names if name != chosen.sheet and sheet not in names]
-        hint = f"; `sheet` picks one of {quoted(others)}" if others else ""
-        draft.note(f"Read sheet {chosen.sheet!r}{hint}.")
-        return chosen
 
-    def read(self, spec: Spec) -> list[pa.ChunkedArray]:
-        columns = zip(*self.rows(str(spec.sheet))[spec.start :], strict=True)
-        return [pa.chunked_array([list(map(spell, cells))]) for cells in columns]
+def infer(draft: Draft, spec: Spec) -> Spec:
+    """The named sheet, or else the first that holds a table; a short one only if all are."""
+    names, sheet, skipped = draft.file.book.sheet_names, spec.sheet, spec.option("skip_rows") or 0
+    sheet = names[sheet] if isinstance(sheet, int) and 0 <= sheet < len(names) else sheet
+    if "sheet" in draft.given and sheet not in names:
+        raise InputError(f"There is no sheet {sheet!r}. The sheets are {quoted(names, 30)}.")
+    chosen, failure = None, InputError("The workbook has no sheets.")
+    for name in [str(sheet)] if sheet in names else names:
+        rows = enumerate(draft.file.rows(name)[skipped : skipped + HEAD_ROWS], skipped)
+        head = {line: [spell(cell).strip() for cell in row] for line, row in rows}
+        try:
+            found = infer_layout(head, replace(spec, sheet=name), None)
+        except InputError as error:
+            failure = error
+            continue
+        if len(head) > _COVER_ROWS:
+            chosen = found
+            break
+        chosen = chosen or found
+    if chosen is None:
+        raise failure
+    others = [name for name in names if name != chosen.sheet and sheet not in names]
+    hint = f"; `sheet` picks one of {quoted(others)}" if others else ""
+    draft.note(f"Read sheet {chosen.sheet!r}{hint}.")
+    return chosen
 
 
-def _extents(data: bytes, most_bytes: int) -> Iterator[tuple[int, int]]:
+def read(draft: Draft, spec: Spec) -> list[pa.ChunkedArray]:
+    columns = zip(*draft.file.rows(str(spec.sheet))[spec.start :], strict=True)
+    return [pa.chunked_array([list(map(spell, cells))]) for cells in columns]
+
+
+def _extents(data: bytes) -> Iterator[tuple[int, int]]:
     """Each sheet's rows and columns, as .xlsx states them or as the repeats of .ods add up."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(member.file_size for member in archive.infolist()) > most_bytes:
-            raise InputError(f"The workbook holds more than {most_bytes / 2**30:g} GiB, the limit.")
+        check_bytes(sum(member.file_size for member in archive.infolist()))
         for name in archive.namelist():
             with archive.open(name) as part:
                 xml = part.read(-1 if name == "content.xml" else 4096)

@@ -9,13 +9,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import Text, distinct, mask, sample
 from cwt_ext.tables.spelling import CLOCK, DATE_AND_CLOCK, DATE_LAST, MONTHS
 from cwt_ext.tables.steps import DAY, SECOND, infer_grid
 
-NOT_A_TIME = np.iinfo(np.int64).min
-
-_EPOCH = dt.date(1970, 1, 1).toordinal()
+FIRST = {"dmy": "day", "mdy": "month", "ymd": "year"}
 _INTERVAL = re.compile(r"(\d\d?:\d\d)-(\d\d?:\d\d)")
 _ZONE_HOURS = {
     **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2},
@@ -23,39 +22,108 @@ _ZONE_HOURS = {
     **{"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
 }
 
-# Microseconds on the wall clock, and seconds ahead of UTC (NaN where the cell does not say).
-Stamps = tuple[np.ndarray, np.ndarray]
+# Times on the wall clock (NaT if unreadable), and seconds ahead of UTC (NaN if not stated).
+Stamps = tuple[np.ndarray, Any]
 
 
-def parse_dates(dates: Text, clocks: Stamps | None, order: str | None) -> tuple[Stamps, bool]:
-    """Dates with their own times of day or with `clocks`, and whether any were swapped back."""
+def duration(micros: Any) -> np.ndarray:
+    return np.where(np.abs(micros) < 5e16, np.round(micros), np.nan).astype("m8[us]")
+
+
+def calendar(year: np.ndarray, month: Any, day: Any) -> np.ndarray:
+    """Midnight of each date. Two digits are the latest such year that is at most ten years off."""
+    latest = dt.date.today().year + 10
+    year = np.where(year < 100, latest - (latest - year) % 100, year)
+    valid = (year < 1e4) & (year == year.round()) & (month >= 1) & (month <= 12)
+    months = np.where(valid, (year - 1970) * 12 + month - 1, np.nan).astype("M8[M]")
+    days = months + duration((np.floor(day) - 1) * DAY)
+    return np.where(days.astype("M8[M]") == months, days, np.datetime64("NaT", "us"))
+
+
+def parse_dates(text: Text, clocks: Stamps | None, order: str | None, note: Any) -> Stamps:
+    """Dates with their own times of day, or with `clocks` from other columns."""
     try:
-        dates[:100].cast(pa.timestamp("us"))  # a cast that fails on many cells is slow to say so
-        return plus(dates.cast(pa.timestamp("us")).to_numpy().view(np.int64), clocks), False
+        text[:100].cast(pa.timestamp("us"))  # a cast that fails on many cells is slow to say so
+        iso = text.cast(pa.timestamp("us")).to_numpy()
+        return (iso + clocks[0], clocks[1]) if clocks else (iso, np.nan)
     except pa.ArrowInvalid:
-        codes, fields, clock = split_dates(dates)
-    clocks = clocks or parse_clocks(pc.if_else(mask(pc.equal(clock, "")), "0:00", clock))
-    days = midnights(fields, order)
-    stamps, swapped = plus(days[codes], clocks), _unswapped(fields, days)
-    if swapped is None or evenness(mended := plus(swapped[codes], clocks)) <= evenness(stamps):
-        return stamps, False
-    return mended, True
+        codes, fields, own = _split(text)
+    since_midnight, offsets = clocks or parse_clocks(own)
+    days = _midnights(fields, order)
+    # A spreadsheet of another locale swaps day and month where it can, and leaves the rest text.
+    converted = [len(date) == 3 and len(date[0]) == 4 for date in fields]
+    if len({*converted}) > 1 and converted == (pd.DatetimeIndex(days[:-1]).day <= 12).tolist():
+        back = _midnights([[f[0], *f[:0:-1]] if len(f[0]) == 4 else f for f in fields], order)
+        if _evenness(back[codes] + since_midnight) > _evenness(days[codes] + since_midnight):
+            note("Swapped back days and months that a spreadsheet had mixed up.")
+            days = back
+    return days[codes] + since_midnight, offsets
 
 
-def split_dates(dates: Text) -> tuple[np.ndarray, list[list[str]], Text]:
+def infer_order(text: Text, clocks: Stamps | None, earlier: str | None) -> str | None:
+    """The order in which all dates exist; failing that, the only one that gives an even step."""
+    example = next((cell for cell in text.drop_null().to_pylist() if not cell[:4].isdigit()), "")
+    codes, fields, own = _split(text) if example else (0, [], None)
+    days = {order: _midnights(fields, order) for order in (*FIRST, None)}
+    valid = {order: days[order][~np.isnat(days[order])].view(np.int64) for order in FIRST}
+    most = max(map(len, valid.values()))
+    spans = {order: np.ptp(each) for order, each in valid.items() if len(each) == most > 0}
+    if all(np.array_equal(days[order], days[None], equal_nan=True) for order in spans):
+        return earlier
+    # A two-digit year is the field that stays put, and it never comes first before a point.
+    if len(spans) > 1 and "ymd" in spans:
+        first, last = spans["ymd"], min(spans[order] for order in spans if order != "ymd")
+        if first * 10 < last:
+            return "ymd"
+        if last or first or "." in example[:3]:
+            del spans["ymd"]
+    if len(spans) == 1 or earlier in spans:
+        return earlier if earlier in spans else next(iter(spans))
+    times = {order: days[order][codes] + (clocks or parse_clocks(own))[0] for order in spans}
+    (low, _), (high, best) = sorted((_evenness(times[order]), order) for order in spans)[-2:]
+    if high < 1.5 * low or high < 0.3:
+        raise InputError(
+            f"{example!r} could have the {' or the '.join(map(FIRST.__getitem__, spans))} first. "
+            "Pass `dayfirst=True` or `dayfirst=False`, or give the `time_format`."
+        )
+    return best
+
+
+def _evenness(wall: np.ndarray) -> float:
+    """The share of their grid that the times fill."""
+    grid = infer_grid(times := pd.DatetimeIndex(np.unique(wall)).dropna(), None)
+    return 1 if grid is None else len(times) / (np.ptp(grid.ticks(times)) / grid.stride + 1)
+
+
+def _split(text: Text) -> tuple[np.ndarray, list[list[str]], Text]:
     """Each cell's position among the distinct dates, their fields, and each cell's time of day."""
-    some = sample(dates, 5)
+    some = sample(text, 5)
     for pattern, replacement in DATE_LAST:
         if any(re.match(pattern, cell) for cell in some):
-            dates = pc.replace_substring_regex(dates, pattern, replacement)
-    parts = pc.extract_regex(dates, DATE_AND_CLOCK)
-    codes, cells = distinct(pc.struct_field(parts, "date"))
-    return codes, [*map(_fields, cells)], pc.struct_field(parts, "clock")
+            text = pc.replace_substring_regex(text, pattern, replacement)
+    parts = pc.extract_regex(text, DATE_AND_CLOCK)
+    (codes, dates), clock = distinct(pc.struct_field(parts, 0)), pc.struct_field(parts, "clock")
+    spaced = (f"{d[:4]} {d[4:6]} {d[6:]}" if d.isdigit() else d.lower() for d in dates)
+    fields = [re.findall(r"q\d|\d+|[a-zà-ÿ]{3,}", date) for date in spaced]
+    return codes, fields, pc.if_else(mask(pc.equal(clock, "")), "0:00", clock)
 
 
-def midnights(fields: list[list[str]], order: str | None) -> np.ndarray:
+def _midnights(fields: list[list[str]], order: str | None) -> np.ndarray:
     """With one more at the end, for the empty cells."""
-    return np.array([*(_midnight(date, order) for date in fields), NOT_A_TIME])
+    return calendar(*np.array([*(_in_order(date, order) for date in fields), (0, 0, 0)], float).T)
+
+
+def _in_order(fields: list[str], order: str | None) -> tuple[Any, ...]:
+    """Year, month and day. `order` applies only where the fields leave it open."""
+    numbers = [field for field in fields if field.isdigit()]
+    if word := next((field for field in fields if not field.isdigit()), None):
+        month = int(word[1]) * 3 - 2 if word[1].isdigit() else MONTHS.get(word, 0)
+        day, year = ["1", *numbers][-2:]
+        return (day, month, year) if len(day) == 4 else (year, month, day)
+    if len(numbers) == 2:
+        return *sorted(numbers, key=len, reverse=True), 1
+    order = "ymd" if len(numbers[0]) == 4 else order or "dmy" * (numbers[0] == numbers[1])
+    return tuple(numbers[order.index(letter)] if order else 0 for letter in "ymd")
 
 
 def in_format(text: Text, pattern: str) -> Stamps:
@@ -65,89 +133,11 @@ def in_format(text: Text, pattern: str) -> Stamps:
 
     def parsed(pattern: str, exact: bool) -> np.ndarray:
         times = pd.to_datetime([*cells, ""], format=pattern, exact=exact, utc=True, errors="coerce")
-        return times.as_unit("us").asi8[codes]
+        return times.to_numpy("M8[us]")[codes]
 
-    utc = parsed(pattern, exact=True)
-    if not re.search("%[zZ]", pattern):
-        return plus(utc, None)
-    wall = np.where(utc == NOT_A_TIME, utc, parsed(re.sub("%[zZ].*", "", pattern), exact=False))
-    return wall, (wall - utc) / SECOND
-
-
-def _unswapped(fields: list[list[str]], days: np.ndarray) -> np.ndarray | None:
-    """A spreadsheet of another locale swaps day and month where it can, and leaves the rest text.
-
-    None unless the dates that start with their year are just those that could be swapped.
-    """
-    converted = [len(date) == 3 and len(date[0]) == 4 for date in fields]
-    early = pd.DatetimeIndex(days[:-1].view("datetime64[us]")).day <= 12
-    if all(converted) or not any(converted) or (early != converted).any():
-        return None
-    days = days.copy()
-    for position in np.flatnonzero(converted):
-        year, day, month = fields[position]
-        days[position] = _midnight([year, month, day], "ymd")
-    return days
-
-
-def evenness(stamps: Stamps) -> float:
-    """The share of their grid that the times fill."""
-    known = np.unique(stamps[0][stamps[0] != NOT_A_TIME])
-    times = pd.DatetimeIndex(known.view("datetime64[us]"))
-    grid = infer_grid(times, None)
-    return 1 if grid is None else len(times) / (np.ptp(grid.ticks(times)) / grid.stride + 1)
-
-
-def closing_midnights(wall: np.ndarray) -> np.ndarray | None:
-    """The rows at midnight, if each follows the evening of its own date and so means 24:00."""
-    rows = np.flatnonzero(wall % DAY == 0)
-    if not len(rows) or rows[0] < 2:
-        return None
-    late, later = wall[rows - 2], wall[rows - 1]
-    on_step = (late < later) & (later + (later - late) == wall[rows] + DAY)
-    return rows if (later // DAY * DAY == wall[rows]).all() and on_step.mean() > 0.5 else None
-
-
-def plus(days: np.ndarray, clocks: Stamps | None) -> Stamps:
-    if clocks is None:
-        return days, np.full(len(days), np.nan)
-    unknown = (days == NOT_A_TIME) | (clocks[0] == NOT_A_TIME)
-    return np.where(unknown, NOT_A_TIME, days + clocks[0]), clocks[1]
-
-
-def _fields(date: str) -> list[str]:
-    if date.isdigit():
-        return [date[:4], date[4:6], date[6:]]
-    return re.findall(r"q\d|\d+|[a-zà-ÿ]{3,}", date.lower())
-
-
-def _midnight(fields: list[str], order: str | None) -> int:
-    """`order` applies only where the fields leave it open."""
-    numbers = [field for field in fields if field.isdigit()]
-    if len(numbers) < len(fields):
-        word = next(field for field in fields if not field.isdigit())
-        month = str(int(word[1]) * 3 - 2 if word[1].isdigit() else MONTHS.get(word, 0))
-        day, year = ["1", *numbers][-2:]
-        if len(day) == 4:
-            day, year = year, day
-    elif len(numbers) == 2:
-        (month, year), day = sorted(numbers, key=len), "1"
-    else:
-        order = "ymd" if len(numbers[0]) == 4 else order
-        if order is None and int(numbers[0]) != int(numbers[1]):
-            return NOT_A_TIME
-        year, month, day = (numbers[(order or "dmy").index(letter)] for letter in "ymd")
-    try:
-        date = dt.date(int(year) if len(year) == 4 else full_year(int(year)), int(month), int(day))
-        return (date.toordinal() - _EPOCH) * DAY
-    except ValueError:
-        return NOT_A_TIME
-
-
-def full_year(two_digits: Any) -> Any:
-    """The latest such year that is at most ten years off."""
-    latest = dt.date.today().year + 10
-    return latest - (latest - two_digits) % 100
+    utc, bare = parsed(pattern, exact=True), re.sub("%[zZ].*", "", pattern)
+    ahead = np.nan if bare == pattern else (parsed(bare, exact=False) - utc) / duration(SECOND)
+    return utc + duration(np.nan_to_num(ahead) * SECOND), ahead
 
 
 def parse_clocks(text: Text, longest: float = 24) -> Stamps:
@@ -155,26 +145,21 @@ def parse_clocks(text: Text, longest: float = 24) -> Stamps:
     intervals = [_INTERVAL.fullmatch(cell) for cell in cells]
     if len({match[2] for match in intervals if match}) > 2:  # more ends than a zone has offsets
         cells = [match[1] if match else cell for match, cell in zip(intervals, cells, strict=True)]
-    parsed = [_clock(cell, longest) for cell in cells] + [(NOT_A_TIME, np.nan)]
-    since_midnight, offsets = zip(*parsed, strict=True)
-    return np.array(since_midnight)[codes], np.array(offsets)[codes]
+    micros, offsets = np.array([_clock(cell, longest) for cell in [*cells, ""]]).T
+    return duration(micros)[codes], offsets[codes]
 
 
-def _clock(cell: str, longest: float) -> tuple[int, float]:
+def _clock(cell: str, longest: float) -> tuple[float, float]:
     # A spreadsheet's time of day can come with a day of its own.
-    match = CLOCK.fullmatch(re.sub(r"^(1899-12-3.|1900-01-01)[ T]", "", cell))
-    if match is None:
-        return NOT_A_TIME, np.nan
+    if not (match := CLOCK.fullmatch(re.sub(r"^(1899-12-3.|1900-01-01)[ T]", "", cell))):
+        return np.nan, np.nan
     hour, minute, second = (int(match[field] or 0) for field in ("hour", "minute", "second"))
     if half := (match["before"] or match["after"] or "").lower():
         hour = hour % 12 + 12 * (hour > 12 or half[0] == "p" or half in ("下午", "오후"))
-    offset = np.nan
-    if shift := match["offset"]:
-        hours, minutes = re.findall(r"^[-+](\d\d?):?(\d\d)?$", shift)[0]
-        offset = (int(hours) * 3600 + int(minutes or 0) * 60) * (-1 if shift[0] == "-" else 1)
-    elif zone := match["zone"]:
-        offset = _ZONE_HOURS.get(zone.upper(), np.inf) * 3600
+    offset = _ZONE_HOURS.get(match["zone"].upper(), np.inf) * 3600 if match["zone"] else np.nan
+    for sign, hours, minutes in re.findall(r"([-+])(\d\d?):?(\d\d)?$", match["offset"] or ""):
+        offset = int(f"{sign}1") * (int(hours) * 3600 + int(minutes or 0) * 60)
     if hour > longest or minute > 59 or second > 60 or abs(offset) > 15 * 3600:
-        return NOT_A_TIME, np.nan
+        return np.nan, np.nan
     fraction = int((match["fraction"] or "")[:6].ljust(6, "0"))
     return ((hour * 60 + minute) * 60 + second) * SECOND + fraction, offset

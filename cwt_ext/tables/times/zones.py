@@ -9,18 +9,17 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import InputError, counted
-from cwt_ext.tables.cells import as_text, distinct, sample, select
+from cwt_ext.tables.cells import as_text, codes_of, sample, select
 from cwt_ext.tables.draft import Draft
 from cwt_ext.tables.spec import Spec
 from cwt_ext.tables.spelling import is_number
 
 # Tried first, so that offsets get a name people know.
-_COMMON = {
-    "Europe": "Berlin London Athens",
-    "America": "New_York Chicago Denver Los_Angeles Halifax Santiago",
-    "Australia": "Sydney Adelaide",
-    "Pacific": "Auckland",
-}
+_COMMON = (
+    "Europe/Berlin Europe/London Europe/Athens America/New_York America/Chicago America/Denver "
+    "America/Los_Angeles America/Halifax America/Santiago Australia/Sydney Australia/Adelaide "
+    "Pacific/Auckland"
+)
 
 
 def infer(draft: Draft, spec: Spec) -> Spec:
@@ -33,7 +32,7 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     # A model fitted in one season knows only that season's offset.
     if fitted and (own in (None, "UTC") or not fitted.startswith("UTC")):
         return spec
-    if own == "UTC" and spec.is_new:
+    if own == "UTC" and not spec.grid:
         draft.note("Times are in UTC; with `timezone`, calendar inputs follow the local clock.")
     return replace(spec, timezone=own)
 
@@ -60,19 +59,17 @@ def _zone_of(offsets: np.ndarray, draft: Draft) -> str:
 
 
 def _zone_names() -> Iterator[str]:
-    yield from (f"{area}/{city}" for area, cities in _COMMON.items() for city in cities.split())
+    yield from _COMMON.split()
     yield from sorted(name for name in zoneinfo.available_timezones() if "/" in name)
 
 
 def _name_of(times: pd.DatetimeIndex) -> str | None:
-    if times.tz is None:
-        return None
-    fixed = times.tz.utcoffset(None)
+    fixed = None if times.tz is None else times.tz.utcoffset(None)
     named = getattr(times.tz, "key", None) or getattr(times.tz, "zone", None)
     return named or (None if fixed is None else str(dt.timezone(fixed)))
 
 
-def zone_named(name: str) -> dt.tzinfo | None:
+def zone_named(name: str | None) -> dt.tzinfo | None:
     try:
         return pd.Timestamp(0, tz=name).tz
     except (KeyError, ValueError, OSError, TypeError):
@@ -81,21 +78,14 @@ def zone_named(name: str) -> dt.tzinfo | None:
 
 def apply(draft: Draft, spec: Spec) -> None:
     """In the hour that happens twice, the first row to show a clock time is summer time."""
-    wall = draft.times
-    if (
-        not isinstance(wall, pd.DatetimeIndex)
-        or not spec.timezone
-        or spec.timezone == _name_of(wall)
-    ):
+    wall, zone = draft.times, zone_named(spec.timezone)
+    if not isinstance(wall, pd.DatetimeIndex) or zone is None or spec.timezone == _name_of(wall):
         return
-    zone = zone_named(spec.timezone)
     if wall.tz:
         draft.times = wall.tz_convert(zone)
         return
-    keys = [
-        draft.columns[key] for key in (*(spec.series or ()), spec.pivot) if key in draft.columns
-    ]
-    same_time = pd.Series(wall).groupby([wall.asi8, *(distinct(as_text(key))[0] for key in keys)])
+    keys = [codes_of(cells) for name, cells in draft.columns.items() if name in spec.keys]
+    same_time = pd.Series(wall).groupby([wall.asi8, *keys])
     repeat, repeats = same_time.cumcount().to_numpy(), same_time.transform("size").to_numpy()
     summer = repeat >= repeats // 2 if wall[0] > wall[-1] else repeat < (repeats + 1) // 2
     draft.times = wall.tz_localize(zone, ambiguous=summer, nonexistent="NaT")
@@ -103,9 +93,8 @@ def apply(draft: Draft, spec: Spec) -> None:
         held = (sample(as_text(select(cells, skipped)), 30) for cells in draft.columns.values())
         if any(is_number(cell) for cells in held for cell in cells):
             raise InputError(
-                f"The clocks of {zone} skip {wall[skipped][0]}, yet the table has "
-                f"{counted(skipped.sum(), 'such time')}. If the logger ignores daylight saving, "
-                "give its offset instead, as in `timezone='UTC+01:00'`."
+                f"The clocks of {zone} skip {wall[skipped][0]}, yet it has a reading. If the "
+                "logger ignores daylight saving, give its offset, as in `timezone='UTC+01:00'`."
             )
         draft.note(f"Left out {counted(skipped.sum(), 'empty row')} at times that the clocks skip.")
         draft.keep_rows(~skipped)

@@ -3,20 +3,21 @@
 import unicodedata
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cwt_ext.errors import InputError, counted, quoted
+from cwt_ext.errors import InputError, counted, no_such_column, quoted
 from cwt_ext.tables.cells import Text, categorical, distinct, mask, sample, tidy, to_labels
 from cwt_ext.tables.draft import Draft
 from cwt_ext.tables.spec import Kind, Spec
 from cwt_ext.tables.spelling import ALWAYS_MISSING, MISSING, is_number
 from cwt_ext.tables.values import numbers
+from cwt_ext.tables.values.markers import blank_declared
 
-_SAMPLE = 300
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "wahr", "ja", "vrai", "是"), 1.0),
     **dict.fromkeys(("false", "no", "off", "falsch", "nein", "faux", "否"), 0.0),
@@ -30,58 +31,56 @@ def infer(draft: Draft, spec: Spec) -> Spec:
         if isinstance(cells, pd.Categorical):
             kinds[name] = "text"
         elif isinstance(cells, pa.ChunkedArray) and kinds.get(name) != "text":
-            some = [cell for cell in sample(cells, _SAMPLE) if cell not in spec.na]
+            some = [cell for cell in sample(cells, 300) if cell not in spec.na]
             if numbers.is_numeric(some):
                 numeric[name] = some
             else:
-                labels = (_label(cell, spec) for cell in cells.unique().drop_null().to_pylist())
-                keys = (_key(label) for label in labels if label)
+                keys = (_key(_label(cell, spec)) for cell in cells.unique().drop_null().to_pylist())
                 known = all(key in _BOOLEANS or not key or MISSING.fullmatch(key) for key in keys)
                 kinds[name] = "boolean" if known else "text"
-    shared, marks = _decimal_marks(numeric, draft, spec)
+    for name in draft.given.get("valid", ()) if spec.purpose == "history" else ():
+        if name not in draft.columns:
+            raise no_such_column(name, "for `valid`", draft.columns)
+        if kinds.get(name) == "text":
+            raise InputError(f"`valid` needs numbers, and column {name!r} holds text.")
+    told = "decimal" in draft.given
+    shared, marks = (spec.decimal, {}) if told else _decimal_marks(numeric, spec)
     units = dict(spec.units)
     for name, some in numeric.items():
-        kinds[name] = "decimal comma" if marks[name] == "," else "decimal point"
+        kinds[name] = "decimal comma" if (marks.get(name) or shared) == "," else "decimal point"
         unit = numbers.unit_of(some)
         # Later rows stay in the multiple that came first.
         if unit and (name not in units or unit not in numbers.kindred_units(units[name])):
             units[name] = unit
-    if "," in marks.values():
+    if any(kinds[name] == "decimal comma" for name in numeric):
         draft.note("Numbers have decimal commas.")
     if shown := [f"{name} in {unit}" for name, unit in units.items() if name in numeric]:
         draft.note(f"Units: {quoted(shown)}.")
     return replace(spec, kinds=kinds, units=units, decimal=shared or spec.decimal)
 
 
-def _decimal_marks(
-    samples: dict[str, list[str]], draft: Draft, spec: Spec
-) -> tuple[str | None, dict[str, str | None]]:
+def _decimal_marks(samples: dict[str, list[str]], spec: Spec) -> tuple[str | None, dict[str, Any]]:
     """The file's mark and each column's. Its own cells settle it; failing that, the others do."""
-    if "decimal" in draft.given:
-        return spec.decimal, dict.fromkeys(samples, spec.decimal)
     own = {name: numbers.decimal_mark(cells) for name, cells in samples.items()}
     seen = set(own.values()) - {None}
     shared = seen.pop() if len(seen) == 1 else None if seen else spec.decimal
     # Semicolons separate the cells where a comma marks decimals, and there a point marks thousands.
-    open_marks = "" if shared else ",." if spec.sep == ";" and spec.is_new and not seen else ","
+    open_marks = "" if shared else ",." if spec.sep == ";" and not spec.grid and not seen else ","
     for name, cells in samples.items():
         if not own[name] and spec.uses(name):
             doubts = [cell for cell in cells if any(mark in cell for mark in open_marks)]
             if len({cell for cell in cells if len(cell) == 3 and cell.isdigit()}) > 1:
                 doubts += [cell for cell in cells if (shared or ".") in cell[1:3]]  # 1.020 by 970
             if doubt := next(filter(is_number, doubts), None):
-                raise InputError(
-                    f"In column {name!r}, {doubt!r} could have a decimal mark or a thousands mark. "
-                    "Name the decimal mark with `decimal='.'` or `decimal=','`."
-                )
-    return shared, {name: mark or shared for name, mark in own.items()}
+                doubt = f"In column {name!r}, {doubt!r} could have a decimal or a thousands mark."
+                raise InputError(f"{doubt} Pass `decimal='.'` or `decimal=','`.")
+    return shared, own
 
 
 def apply(draft: Draft, spec: Spec) -> None:
     """Make each column float64 or categories, and free its text."""
     unread: dict[str, Counter[str]] = {}
-    for name in draft.columns:
-        cells: Text = draft.columns[name]
+    for name, cells in draft.columns.items():
         if isinstance(cells, np.ndarray):
             cells = cells.astype(np.float64, copy=False)
         elif isinstance(cells, pd.Categorical):
@@ -100,12 +99,12 @@ def apply(draft: Draft, spec: Spec) -> None:
                 unread[name] = Counter({count["values"]: count["counts"] for count in counts})
             draft.columns[name] = cells = values
             pa.default_memory_pool().release_unused()
+        if isinstance(cells, np.ndarray):
+            cells = blank_declared(name, cells, draft, spec)
         draft.columns[name] = cells if draft.order is None else cells[draft.order]
     if total := sum(unread.values(), Counter()):
-        draft.note(
-            f"Text among numbers is missing: {counted(total.total(), 'cell')} such as "
-            f"{quoted(cell for cell, _ in total.most_common(3))}, in {quoted(unread)}."
-        )
+        which = f"such as {quoted(dict(total.most_common(3)))}, in {quoted(unread)}"
+        draft.note(f"Text among numbers is missing: {counted(total.total(), 'cell')} {which}.")
 
 
 def _label(cell: str, spec: Spec) -> str | None:

@@ -1,9 +1,7 @@
 """Numbers that are not readings: missing markers such as -999, and values out of range."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -14,97 +12,75 @@ from cwt_ext.tables.spec import Spec, as_numbers
 from cwt_ext.tables.steps import ticks_of
 
 _NINES = [999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999, 99999999]
-_USUAL = np.array(
-    [
-        *(-998, -9998, -273.15, 1e20),
-        *_NINES,
-        *(-nines for nines in _NINES),
-        *(-99, -99.9, -99.99, -200, -777, -888, -999.25, -6999, -7777, -7999, -8888),
-        *(-32768, -32767, 32767, 65535, -3276.8, 3276.7, 6553.5, -(2**31), 2**31 - 1, 2**32 - 1),
-    ]
-)
+_LOW = [99, 99.9, 99.99, 200, 273.15, 777, 888, 998, 999.25, 6999, 7777, 7999, 8888, 9998, *_NINES]
+_WORDS = [-32768, -32767, 32767, 65535, -3276.8, 3276.7, 6553.5, -(2**31), 2**31 - 1, 2**32 - 1]
+_USUAL = np.array([*_NINES, *_WORDS, *np.negative(_LOW), 1e20])
 _SUSPECTS = np.unique([_USUAL, _USUAL.astype(np.float32)])
 _ROUND = (-200, -99, 999)  # also plausible as set points
 _OVERFLOW = 1e30
 _LEAST_HISTORY = 100
 _RETURNS = 3
 
-Verdict = Literal["marker", "reading", "doubtful", "piled up"]
 
-
-def blank_declared(draft: Draft, spec: Spec) -> None:
-    """Replace what the options rule out with NaN, in copies of the columns that hold any."""
-    declared = as_numbers(spec.na)
+def blank_declared(name: str, column: np.ndarray, draft: Draft, spec: Spec) -> np.ndarray:
+    """A copy with NaN for what the options rule out, or the column itself if it has none."""
+    tests = {"of size 1e30 or more": np.abs(column) >= _OVERFLOW}
+    if declared := as_numbers(spec.na):
+        tests["given as `na`"] = np.isin(column, declared)
     # The user may have changed a frame's units since its ranges were applied.
     applied = draft.carried.valid if draft.carried and "valid" not in draft.given else {}
-    for name, column in draft.columns.items():
-        if not isinstance(column, np.ndarray):
-            if name in spec.valid and "valid" in draft.given:
-                raise InputError(f"`valid` needs numbers, and column {name!r} holds text.")
-            continue
-        tests = {f"in {name!r} given as `na`": np.isin(column, declared)} if declared else {}
-        if name in spec.valid and spec.valid[name] != applied.get(name):
-            low, high = np.nan_to_num(np.array(spec.valid[name], float), nan=[-np.inf, np.inf])
-            tests[f"of {name!r} outside {low:g} to {high:g}"] = (column < low) | (column > high)
-        tests[f"in {name!r} of size 1e30 or more"] = np.abs(column) >= _OVERFLOW
-        for what, where in tests.items():
-            if where.any() and (count := np.count_nonzero(where & ~np.isnan(column))):
-                draft.note(f"Missing: {counted(count, 'value')} {what}.")
-                draft.columns[name] = column = np.where(where, np.nan, column)
+    if name in spec.valid and spec.valid[name] != applied.get(name):
+        low, high = np.array(spec.valid[name], float)
+        tests["outside its `valid` range"] = (column < low) | (column > high)
+    for what, where in tests.items():
+        if where.any():
+            draft.note(f"Missing: {counted(where.sum(), 'value')} in {name!r} {what}.")
+            column = np.where(where, np.nan, column)
+    return column
 
 
 def infer(draft: Draft, spec: Spec) -> Spec:
     """Judge the usual markers in each column. A verdict, once given, stands in later readings."""
-    numbers = {
-        name: cells for name, cells in draft.columns.items() if isinstance(cells, np.ndarray)
-    }
+    numbers = {name: c for name, c in draft.columns.items() if isinstance(c, np.ndarray)}
     keep, ticks = as_numbers(spec.keep), ticks_of(draft.times)
     verdicts = {name: dict(known) for name, known in spec.markers.items()}
-    new: dict[tuple[str, float], tuple[Verdict, int]] = {}
-    certain = defaultdict(list)
+    first_rows = {}
     for name, column in numbers.items():
         large = column[np.abs(column) >= 99]
         for value in np.unique(large[_is_suspect(large)]).tolist() if len(large) else ():
             if value not in keep and str(value) not in verdicts.setdefault(name, {}):
                 order = np.argsort(ticks[draft.rows_of(name)], kind="stable")
-                verdict = verdicts[name][str(value)] = _judge(value, in_order := column[order])
-                new[name, value] = verdict, order[np.argmax(in_order == value)]
-    for name in verdicts:
-        for value in _markers(verdicts[name], keep):
-            certain[value].append(name)
-    for (name, value), (verdict, row) in new.items():
+                verdicts[name][str(value)] = _judge(value, in_order := column[order])
+                first_rows[name, value] = order[np.argmax(in_order == value)]
+    certain = {name: _markers(known, keep) for name, known in verdicts.items()}
+    for (name, value), row in first_rows.items():
         # Elsewhere is not enough for a value that began as a reading: later rows would decide.
-        beside = () if draft.own_rows else numbers.keys() & certain[value]
-        together = any(numbers[other][row] == value for other in beside)
-        if together or (verdict == "doubtful" and certain[value]):
-            verdicts[name][str(value)] = "marker"
-        elif verdict not in ("marker", "reading"):
-            del verdicts[name][str(value)]
-            if spec.uses(name):
-                raise _question(name, value, numbers[name])
-    for name in filter(spec.uses, numbers) if spec.is_new else ():
-        column = numbers[name]
-        if markers := _markers(verdicts.get(name, {}), keep):
-            column = np.where(np.isin(column, markers), np.nan, column)
+        elsewhere = [other for other in certain if value in certain[other]]
+        beside = () if draft.own_rows else numbers.keys() & elsewhere
+        verdict = verdicts[name].pop(str(value))
+        if any(numbers[n][row] == value for n in beside) or (verdict == "doubtful" and elsewhere):
+            verdict = "marker"
+        if verdict in ("marker", "reading"):
+            verdicts[name][str(value)] = verdict
+        elif spec.uses(name):
+            raise _question(name, value, numbers[name])
+    for name in () if spec.grid else filter(spec.uses, numbers):
+        column, markers = numbers[name], _markers(verdicts.get(name, {}), keep)
+        column = np.where(np.isin(column, markers), np.nan, column) if markers else column
         _question_extremes(name, column, ticks[draft.rows_of(name)], keep)
     return replace(spec, markers=verdicts)
 
 
 def apply(draft: Draft, spec: Spec) -> None:
-    places: dict[float, dict[str, int]] = defaultdict(dict)
-    for name in (name for name in draft.columns if name in spec.markers):
-        for marker in _markers(spec.markers[name], as_numbers(spec.keep)):
-            column = draft.columns[name]
+    places: dict[float, dict[str, int]] = {}
+    for name, column in draft.columns.items():
+        for marker in _markers(spec.markers.get(name, {}), as_numbers(spec.keep)):
             if isinstance(column, np.ndarray) and (hits := column == marker).any():
-                draft.columns[name], places[marker][name] = (
-                    np.where(hits, np.nan, column),
-                    hits.sum(),
-                )
+                draft.columns[name] = column = np.where(hits, np.nan, column)
+                places.setdefault(marker, {})[name] = hits.sum()
     for marker, counts in places.items():
-        draft.note(
-            f"{marker:.10g} means missing: {counted(sum(counts.values()), 'cell')} in "
-            f"{quoted(counts)}. If it is a reading, pass `keep={marker:.10g}`."
-        )
+        where = f"{counted(sum(counts.values()), 'cell')} in {quoted(counts)}"
+        draft.note(f"{marker:.10g} means missing: {where}. If not, pass `keep={marker:.10g}`.")
 
 
 def _markers(verdicts: Mapping[str, str], keep: list[float]) -> list[float]:
@@ -126,22 +102,17 @@ def _question_extremes(name: str, column: np.ndarray, times: np.ndarray, keep: l
 
 def _question(name: str, value: float, column: np.ndarray) -> InputError:
     shown = spell(float(value))  # every digit, or the option would not match it
-    return InputError(
-        f"In column {name!r}, {shown} could be a reading or mean missing "
-        f"({counted((column == value).sum(), 'cell')}). Pass `na={shown}` if it means "
-        f"missing, or `keep={shown}` if it is real."
-    )
+    doubt = f"In column {name!r}, {shown} could be a reading or mean missing"
+    cells = counted((column == value).sum(), "cell")
+    return InputError(f"{doubt} ({cells}). Pass `na={shown}` or, if it is real, `keep={shown}`.")
 
 
 def _is_suspect(column: np.ndarray) -> np.ndarray:
     return _SUSPECTS.take(_SUSPECTS.searchsorted(column), mode="clip") == column
 
 
-def _judge(value: float, column: np.ndarray) -> Verdict:
-    """Judge a value by the readings before it first appears.
-
-    Later readings can only raise a doubt, so they never quietly change an earlier one.
-    """
+def _judge(value: float, column: np.ndarray) -> str:
+    """Judge by the readings before it first appears. Later ones can only raise a doubt."""
     column = column[~np.isnan(column)]
     ordinary = ~_is_suspect(column)
     if not ordinary.any():

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cwt_ext.tables.cells import Text, blanked, mask, sample
+from cwt_ext.tables.cells import Cells, Text, as_text, blanked, mask, sample
 from cwt_ext.tables.spelling import MISSING, UNIT, is_number
 
 _PLAIN = r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
@@ -37,16 +37,14 @@ def is_numeric(cells: list[str]) -> bool:
     ending = re.compile(rf"(?<=\d) ?(?:{'|'.join(map(re.escape, kindred_units(unit)))})$")
     present = [ending.sub("", c) if unit else c for c in cells if not MISSING.fullmatch(c)]
     numbers = [cell for cell in present if is_number(cell) and not cell[-1].isalpha()]
-    if len(numbers) >= len(present) / 2:
-        return True
-    return len(set(numbers)) > 3 * len(set(present) - set(numbers))
+    return len(numbers) >= len(present) / 2 or len({*numbers}) > 3 * len({*present} - {*numbers})
 
 
 def decimal_mark(cells: list[str]) -> str | None:
     votes: Counter[str] = Counter()
     for cell in cells:
         marks = re.findall("[.,]", cell)
-        if marks and is_number(cell) and not _EITHER_MARK.fullmatch(cell):
+        if marks and not _EITHER_MARK.fullmatch(cell) and is_number(cell):
             groups_only = len(marks) > 1 and len(set(marks)) == 1
             votes[{",": ".", ".": ","}[marks[0]] if groups_only else marks[-1]] += 1
             if votes.total() == 25:
@@ -54,9 +52,11 @@ def decimal_mark(cells: list[str]) -> str | None:
     return votes.most_common(1)[0][0] if votes else None
 
 
-def numbers_in(text: Text) -> np.ndarray:
+def numbers_in(column: Cells) -> np.ndarray:
     """One column's numbers, by its own decimal mark and unit."""
-    cells = sample(text, 30)
+    if isinstance(column, np.ndarray):
+        return column.astype(float)
+    cells = sample(text := as_text(column), 30)
     return parse_numbers(text, decimal_mark(cells) or ".", unit_of(cells))
 
 
@@ -68,12 +68,12 @@ def parse_numbers(text: Text, decimal: str, unit: str) -> np.ndarray:
         plain = pc.replace_substring(plain, ",", ".")
     try:
         plain[:1000].cast(pa.float64())  # a cast that fails on many cells is slow to say so
-        numbers = _floats(plain)
+        numbers = plain.cast(pa.float64()).to_numpy()
     except pa.ArrowInvalid:
         numbers = _plain_numbers(plain)
     rest = np.isnan(numbers) & mask(text.is_valid())
     sizes = {"": 1.0} | (kindred_units(unit) if unit else {})
-    numbers *= sizes[""]  # 950 beside 1.02K
+    numbers = numbers * sizes[""]  # 950 beside 1.02K; a copy, as Arrow's memory is read-only
     for ending in sorted(sizes, key=len, reverse=True):
         if rest.any():
             ends = rest & mask(pc.ends_with(text, ending))
@@ -85,11 +85,7 @@ def parse_numbers(text: Text, decimal: str, unit: str) -> np.ndarray:
 
 def _plain_numbers(text: Text) -> np.ndarray:
     others = pc.invert(pc.match_substring_regex(text, _PLAIN))
-    return _floats(blanked(text, others))
-
-
-def _floats(text: Text) -> np.ndarray:
-    return text.cast(pa.float64()).to_numpy().copy()  # Arrow's own memory is read-only
+    return blanked(text, others).cast(pa.float64()).to_numpy()
 
 
 def _respelled(text: Text, decimal: str) -> Text:
