@@ -24,8 +24,9 @@ _PADDING = " \t\r\n\0\xa0\u2007\u202f\u3000\ufeff\u200b"
 
 def columns_of(frame: pd.DataFrame, with_index: bool) -> Columns:
     """The frame's columns, and the index levels that are not plain row numbers."""
-    labelled = [(label, _cells_of(column)) for label, column in frame.items()]
-    index = frame.index
+    plain = all(dtype == np.float64 for dtype in frame.dtypes.array)  # a Series each is slow
+    columns = frame.to_numpy().T if plain else (_cells_of(column) for _, column in frame.items())
+    labelled, index = list(zip(frame.columns.tolist(), columns, strict=True)), frame.index
     if with_index and (index.nlevels > 1 or index.dtype.kind not in "iuf"):
         for level in map(index.get_level_values, reversed(range(index.nlevels))):
             if level.name is None or level.name not in frame.columns:

@@ -128,7 +128,8 @@ def _days_of_month(times: pd.DatetimeIndex) -> np.ndarray:
 
 def ticks_of(times: pd.Index) -> np.ndarray:
     """Microseconds, or the plain numbers."""
-    return times.as_unit("us").asi8 if isinstance(times, pd.DatetimeIndex) else times.to_numpy()
+    values = np.asarray(times.values)
+    return values.astype("M8[us]", copy=False).view("i8") if values.dtype.kind == "M" else values
 
 
 def local_time(times: pd.Index) -> pd.DatetimeIndex | None:
