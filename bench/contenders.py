@@ -87,7 +87,7 @@ def checked_steps(workload: Workload) -> dict[Contender, Step]:
         errors = [(ours - theirs).norm() / theirs.norm().clamp(1e-30) for ours, theirs in pairs]
         tolerance = _TOLERANCES.get(contender.dtype or usual, 1e-4)
         assert all(error <= tolerance for error in errors), f"{contender} disagrees"
-        ERRORS[workload, contender] = float(errors[0])
+        ERRORS[workload, contender] = errors[0].item()
     return steps
 
 
