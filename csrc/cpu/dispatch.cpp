@@ -13,6 +13,7 @@ namespace cwt::cpu {
   namespace set {                                      \
   void forward(const ForwardPass&, int64_t threads);   \
   void backward(const BackwardPass&, int64_t threads); \
+  std::vector<std::string> products();                 \
   }
 CWT_DECLARE_KERNELS(avx512_bf16)
 CWT_DECLARE_KERNELS(avx512)
@@ -29,6 +30,7 @@ struct Kernels {
   bool supported = false;
   void (*forward)(const ForwardPass&, int64_t) = nullptr;
   void (*backward)(const BackwardPass&, int64_t) = nullptr;
+  std::vector<std::string> (*products)() = nullptr;
 };
 
 #ifdef __x86_64__
@@ -43,10 +45,10 @@ const Kernels kWidestFirst[] = {
 #ifdef __x86_64__
     {"avx512_bf16",
      has_avx512() && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"),
-     avx512_bf16::forward, avx512_bf16::backward},
-    {"avx512", has_avx512(), avx512::forward, avx512::backward},
+     avx512_bf16::forward, avx512_bf16::backward, avx512_bf16::products},
+    {"avx512", has_avx512(), avx512::forward, avx512::backward, avx512::products},
     {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), avx2::forward,
-     avx2::backward},
+     avx2::backward, avx2::products},
 #else
     {"avx512_bf16"},
     {"avx512"},
@@ -54,11 +56,11 @@ const Kernels kWidestFirst[] = {
 #endif
 #if defined(__aarch64__) && defined(__linux__)
     {"neon_bf16", (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) && (getauxval(AT_HWCAP2) & HWCAP2_BF16),
-     neon_bf16::forward, neon_bf16::backward},
+     neon_bf16::forward, neon_bf16::backward, neon_bf16::products},
 #else
     {"neon_bf16"},
 #endif
-    {"baseline", true, baseline::forward, baseline::backward},
+    {"baseline", true, baseline::forward, baseline::backward, baseline::products},
 };
 
 const Kernels* first_supported(const Kernels* kernels) {
@@ -79,6 +81,8 @@ std::vector<std::string> instruction_sets() {
 }
 
 std::string instruction_set() { return chosen.load()->name; }
+
+std::vector<std::string> products() { return chosen.load()->products(); }
 
 void limit_instruction_set(const std::string& name) {
   for (const Kernels& kernels : kWidestFirst) {

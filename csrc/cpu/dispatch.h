@@ -12,6 +12,9 @@ namespace cwt::cpu {
 std::vector<std::string> instruction_sets();
 std::string instruction_set();
 
+// The formats that it multiplies in, for bfloat16 tensors and for frozen bfloat16 and int8.
+std::vector<std::string> products();
+
 // Uses the widest set that this processor has and that is no wider than the named one.
 void limit_instruction_set(const std::string& name);
 

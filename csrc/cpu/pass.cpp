@@ -1,7 +1,5 @@
 #include "cpu/pass.h"
 
-#include "cpu/reserve.h"
-
 namespace cwt::cpu {
 namespace {
 
@@ -24,11 +22,6 @@ void check_written_state(const Problem& problem, const char* name, const View& v
   check_dense(name, view);
 }
 
-void check_reserve(const Problem& problem, const View& reserve) {
-  const Dtype dtype = problem.input.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
-  reserve.expect_contiguous("reserve", dtype, kHost, {reserve_size(problem)});
-}
-
 }  // namespace
 
 void ForwardPass::check() const {
@@ -37,12 +30,10 @@ void ForwardPass::check() const {
   check_dense("output", output);
   check_written_state(problem, "h_n", h_n);
   if (problem.config.cell == Cell::kLstm) check_written_state(problem, "c_n", c_n);
-  if (reserve) check_reserve(problem, reserve);
 }
 
 void BackwardPass::check() const {
   check_type(problem);
-  check_reserve(problem, reserve);
   if (d_output) check_output(problem, "output's gradient", d_output);
   if (d_h_n) problem.expect_state("h_n's gradient", d_h_n);
   if (d_c_n) problem.expect_state("c_n's gradient", d_c_n);

@@ -15,7 +15,7 @@ struct ForwardPass {
   View reserve;  // absent for inference
   PackedWeights* frozen = nullptr;
 
-  // Refuses views that a kernel could not use safely.
+  // Refuses views that a kernel could not use safely. The stack has checked the reserve.
   void check() const;
   bool has_separate_directions() const { return true; }
 };

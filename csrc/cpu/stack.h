@@ -1,4 +1,5 @@
-// Inference through a stack of layers, in one call.
+// A stack of layers in one call. Their weights and states come one after another, and so do their
+// reserves, which are followed by the outputs of all but the last.
 #pragma once
 
 #include <vector>
@@ -7,16 +8,27 @@
 
 namespace cwt::cpu {
 
-// The layers' states and weights come one after another.
-struct StackPass {
+struct Stack {
   const LayerConfig& config;
   View input, batch_sizes, h0, c0;
   const std::vector<View>& weights;
   int64_t layers, directions, clock;
-  View output, h_n, c_n;
-  PackedWeights* frozen;  // or none
 };
 
-void run(const StackPass& pass, int64_t threads);
+struct StackOutputs {
+  View output, h_n, c_n;
+};
+
+struct StackGradients {
+  View input, h0, c0;
+  const std::vector<View>& weights;
+};
+
+// Inference has no reserve, and may have frozen weights.
+void forward(const Stack& stack, const StackOutputs& outputs, const View& reserve,
+             PackedWeights* frozen, int64_t threads);
+
+void backward(const Stack& stack, const View& reserve, const StackOutputs& d_outputs,
+              const StackGradients& gradients, int64_t threads);
 
 }  // namespace cwt::cpu

@@ -17,32 +17,23 @@ namespace {
 
 using Views = std::vector<View>;
 
-void forward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
-             const Views& weights, int64_t directions, int64_t clock, View output, View h_n,
-             View c_n, View reserve, int64_t threads) {
-  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock, true);
+// pybind11 takes None for a bare pointer only after a slow search.
+void run_forward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
+                 const Views& weights, int64_t directions, int64_t clock, int64_t layers,
+                 View output, View h_n, View c_n, View reserve,
+                 std::optional<PackedWeights*> frozen, int64_t threads) {
   const py::gil_scoped_release unlocked;
-  run(ForwardPass{problem, output, h_n, c_n, reserve}, threads);
+  forward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock},
+          {output, h_n, c_n}, reserve, frozen.value_or(nullptr), threads);
 }
 
-void backward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
-              const Views& weights, int64_t directions, int64_t clock, View reserve, View d_output,
-              View d_h_n, View d_c_n, View d_input, View d_h0, View d_c0, const Views& d_weights,
-              int64_t threads) {
-  const Problem problem(config, input, batch_sizes, h0, c0, weights, directions, clock, true);
-  BackwardPass pass{problem, reserve, d_output, d_h_n, d_c_n, d_input, d_h0, d_c0, {}};
-  if (!d_weights.empty()) problem.read_parameters(d_weights, pass.d_parameters);
+void run_backward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
+                  const Views& weights, int64_t directions, int64_t clock, int64_t layers,
+                  View reserve, View d_output, View d_h_n, View d_c_n, View d_input, View d_h0,
+                  View d_c0, const Views& d_weights, int64_t threads) {
   const py::gil_scoped_release unlocked;
-  run(pass, threads);
-}
-
-void infer(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
-           const Views& weights, int64_t layers, int64_t directions, int64_t clock, View output,
-           View h_n, View c_n, PackedWeights* frozen, int64_t threads) {
-  const py::gil_scoped_release unlocked;
-  run(StackPass{config, input, batch_sizes, h0, c0, weights, layers, directions, clock, output, h_n,
-                c_n, frozen},
-      threads);
+  backward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock}, reserve,
+           {d_output, d_h_n, d_c_n}, {d_input, d_h0, d_c0, d_weights}, threads);
 }
 
 std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config, bool has_state) {
@@ -73,13 +64,15 @@ PYBIND11_MODULE(_cpu, module) {
                     bool>());
   py::class_<PackedWeights>(module, "PackedWeights", py::module_local())
       .def(py::init<const std::string&>());
-  module.def("infer", infer);
-  module.def("forward", forward);
-  module.def("backward", backward);
+  module.def("forward", run_forward);
+  module.def("backward", run_backward);
   module.def("record_widths", record_widths, "(period, elements saved per firing) for each band");
   module.def("recycled_tensor", recycled_tensor);
   module.def("borrow_threads_of", borrow_threads_of);
   module.def("instruction_set", instruction_set);
+  module.def("products", products);
+  module.def("threads_granted",
+             [](int64_t pool) { return run_together(pool, pool, [](int64_t) {}); });
   module.def("instruction_sets", instruction_sets);
   module.def("limit_instruction_set", limit_instruction_set);
 }

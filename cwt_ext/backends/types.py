@@ -59,6 +59,11 @@ class Call(NamedTuple):
         return self.input.shape[1] if self.batch_sizes is None else int(self.batch_sizes[0])
 
     @property
+    def layers(self) -> int:
+        """Above 1 if the weights and states are a stack's, which only the CPU kernels take."""
+        return len(self.weights) // (self.config.directions * (4 if self.config.bias else 2))
+
+    @property
     def operands(self) -> tuple[Tensor | None, ...]:
         """What has a gradient: the input, h0, c0 and the weights."""
         return (self.input, self.h0, self.c0, *self.weights)

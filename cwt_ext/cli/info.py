@@ -48,7 +48,10 @@ def _facts() -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "instruction_set": None if isinstance(cpu, str) else cpu.instruction_set(),
-        "threads": torch.get_num_threads(),
+        "products": None
+        if isinstance(cpu, str)
+        else [f"{asked} in {used}" for asked, used in cpu.products().items()],
+        "threads": torch.get_num_threads() if isinstance(cpu, str) else cpu.threads(),
         "cuda_architectures": cuda.architectures(),
         "gpus": [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())],
         "device": device,

@@ -188,7 +188,7 @@ class ClockworkBase(DeferredInit):
         if (
             resets is None
             and not torch.compiler.is_compiling()
-            and (results := self._infer(input, h, c, weights, clock))
+            and (results := self._take_shortcut(input, h, c, weights, clock))
         ):
             return results
         x, batch_sizes, h0, c0, steps, batch = layout.time_major(self, input, h, c, weights[0])
@@ -240,10 +240,10 @@ class ClockworkBase(DeferredInit):
                 mark_mid_cycle(h, self)
         return output, h, c, clock
 
-    def _infer(
+    def _take_shortcut(
         self, input: Any, h: Tensor | None, c: Tensor | None, weights: Sequence[Tensor], clock: Any
     ) -> tuple[Tensor, Tensor, Any, int] | None:
-        """Take the shortcut, if the clock needs no thought."""
+        """Return what `_run` does, if the call is plain and its clock needs no thought."""
         cycle = self._cycle
         if clock is None and (h is None or cycle == 1):
             clock = 0
@@ -251,7 +251,7 @@ class ClockworkBase(DeferredInit):
             return None
         if self.backend not in ("auto", "native"):
             return None
-        result = shortcut.infer(self, self.layer_config, input, h, c, weights, clock)
+        result = shortcut.run(self, self.layer_config, input, h, c, weights, clock)
         if result is None:
             return None
         clock += input.shape[1 if self.batch_first else 0]

@@ -3,7 +3,7 @@
 These classes add no attribute to torch's, so that `accelerate` need only change an object's class.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cwt_ext._torch_compat import dynamo_traces_rnns, has_amx, outside_dynamo, rnn_weights
 from cwt_ext.backends.autocast import converted, without_autocast
+from cwt_ext.backends.layers import layer_of
 from cwt_ext.backends.selection import resolve
 from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
 from cwt_ext.nn import inputs, layout, state_dicts
@@ -20,7 +21,7 @@ from cwt_ext.ops.frozen import FrozenStack
 from cwt_ext.ops.library import clock_tensor
 from cwt_ext.ops.precision import autocast_dtype
 from cwt_ext.ops.route import Route, route_for
-from cwt_ext.ops.stack import layer_of, run_stack
+from cwt_ext.ops.stack import run_stack
 
 _CELLS: dict[str, Cell] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
 _DTYPES = (torch.float32, torch.float64)
@@ -80,7 +81,7 @@ class RNN(DenseBase, nn.RNN):
 
 @outside_dynamo
 def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
-    if resets is None and (results := _infer(layer, input, hx)):
+    if resets is None and (results := _take_shortcut(layer, input, hx)):
         return results
     if isinstance(input, torch.fx.Proxy) and type(layer).forward is DenseBase.forward:
         return _record_as_leaf(layer, input, hx, resets)
@@ -95,7 +96,7 @@ def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, A
     return _like_torch(layer, input, _run(layer, call, "eager"))
 
 
-def _infer(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
+def _take_shortcut(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
     is_lstm = layer.mode == "LSTM"
     if not is_lstm or hx is None:
         h, c = hx, None
@@ -106,7 +107,8 @@ def _infer(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
     weights = rnn_weights(layer) if layer._frozen is None else ()
     if layer.proj_size or (weights and weights[0].dtype == torch.bfloat16 and has_amx()):
         return None
-    result = shortcut.infer(layer, _config_of(layer), input, h, c, weights, 0)
+    config = _cached_config(layer.mode, layer.hidden_size, layer.bias, layer.bidirectional)
+    result = shortcut.run(layer, config, input, h, c, weights, 0)
     return result and (result[0], result[1:] if is_lstm else result[1])
 
 
@@ -198,5 +200,11 @@ def _like_torch(layer: DenseBase, input: Any, result: Result) -> tuple[Any, Any]
 
 
 def _config_of(layer: DenseBase) -> LayerConfig:
-    directions = 2 if layer.bidirectional else 1
-    return LayerConfig(_CELLS[layer.mode], (1,), (layer.hidden_size,), True, layer.bias, directions)
+    return _config(layer.mode, layer.hidden_size, layer.bias, layer.bidirectional)
+
+
+def _config(mode: str, hidden_size: int, bias: bool, bidirectional: bool) -> LayerConfig:
+    return LayerConfig(_CELLS[mode], (1,), (hidden_size,), True, bias, 2 if bidirectional else 1)
+
+
+_cached_config = lru_cache(maxsize=256)(_config)  # apart, since Dynamo warns of a cache

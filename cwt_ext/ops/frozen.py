@@ -7,10 +7,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from cwt_ext.backends.layers import run_layers
 from cwt_ext.backends.native import require_kernels
 from cwt_ext.backends.types import Call, Result, Timing
 from cwt_ext.ops import segments
-from cwt_ext.ops.stack import run_layers
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 
@@ -53,9 +53,8 @@ class FrozenStack:
 
     def _run_part(self, call: Call) -> Result:
         """Run any of the layers or directions, which the kernels know by their weights."""
-        config, *arguments = call
-        layers = len(call.weights) // config.directions // (4 if config.bias else 2)
-        return Result(*self._kernels.inference(config, layers)(*arguments, self.packed))
+        run = self._kernels.forward_of(call.config, call.layers)
+        return Result(*run(*call[1:], None, self.packed))
 
 
 def _plain(tensor: Tensor | None) -> Any:

@@ -1,12 +1,12 @@
-"""Plain inference on the CPU, straight to the kernels.
+"""Plain calls on the CPU, straight to the kernels, with a whole stack in one native call.
 
-On a streaming step the checks and conversions of the full way take longer than the layer itself.
+On a small call the checks and conversions of the full way take longer than the layer itself.
 Here the kernels do the checking, and whatever they refuse goes the full way after all, to be
 converted or to get its error.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from cwt_ext._torch_compat import dispatch_modes, in_transform, is_tracing
-from cwt_ext.backends.native import kernels_for
-from cwt_ext.backends.types import IN_MEMORY, LayerConfig
+from cwt_ext.backends.native import autograd, kernels_for
+from cwt_ext.backends.types import IN_MEMORY, Call, LayerConfig
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-def infer(
+def run(
     layer: Any,
     config: LayerConfig,
     input: Any,
@@ -30,38 +30,41 @@ def infer(
     clock: int,
 ) -> tuple[Tensor, Tensor, Any] | None:
     """Return the output, h and c, or None if the call is not plain. Not for code under Dynamo."""
-    if type(input) is not Tensor or not input.is_cpu:
+    if type(input) is not Tensor or not input.is_cpu or (kernels := _cpu_kernels()) is None:
         return None
     operands = [input] if h is None else [input, h] if c is None else [input, h, c]
-    frozen = layer._frozen
-    if frozen is None:
+    if (frozen := layer._frozen) is not None:
+        weights, packed = frozen.weights, frozen.packed
+    elif layer.training and layer.dropout:
+        return None
+    else:
         operands += weights
         packed = None
-    else:
-        weights, packed = frozen.weights, frozen.packed
     if not IN_MEMORY.issuperset(map(type, operands)):
-        return None
-    if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, operands)):
         return None
     if in_transform() or dispatch_modes() or is_tracing() or torch.is_autocast_enabled("cpu"):
         return None
-    if any(map(Tensor.is_neg, operands)) or (layer.training and layer.dropout and frozen is None):
-        return None
-    run = _inference(config, layer.num_layers)
     try:
-        if not layer.batch_first:
-            return run(input, None, h, c, weights, clock, packed)
-        output, h, c = run(input.transpose(0, 1), None, h, c, weights, clock, packed)
-    except (IndexError, RuntimeError, ValueError):
+        # The kernels take float32 beside bfloat16, which only autocast should.
+        if input.dtype is torch.bfloat16 and any(t.dtype != input.dtype for t in operands):
+            return None
+        x = input.transpose(0, 1) if layer.batch_first else input
+        if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, operands)):
+            if frozen is not None:
+                return None
+            call = Call(config, x, None, h, c, weights, clock)
+            result = autograd.record(kernels, call, x, h, c, *weights)
+        elif any(map(Tensor.is_neg, operands)):
+            return None
+        else:
+            forward = kernels.forward_of(config, layer.num_layers)
+            result = forward(x, None, h, c, weights, clock, None, packed)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return None
-    return output.transpose(0, 1), h, c
+    return result if x is input else (result[0].transpose(0, 1), *result[1:])
 
 
-@lru_cache(maxsize=256)
-def _inference(config: LayerConfig, layers: int) -> Any:
-    kernels: Any = kernels_for(torch.device("cpu"))
-    return _no_kernels if isinstance(kernels, str) else kernels.inference(config, layers)
-
-
-def _no_kernels(*_: Any) -> None:
-    raise RuntimeError("there are no kernels")
+@cache
+def _cpu_kernels() -> Any:
+    kernels = kernels_for(torch.device("cpu"))
+    return None if isinstance(kernels, str) else kernels

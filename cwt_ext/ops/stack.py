@@ -1,11 +1,11 @@
 """A stack of layers, with dropout between them."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from cwt_ext.backends.layers import run_layers
 from cwt_ext.backends.types import Call, Result, Timing
 from cwt_ext.ops.route import Route, run_layer
 
@@ -24,32 +24,6 @@ def run_stack(
     run = partial(run_layer, backend=backend, route=route, timing=timing)
     between = partial(_dropout, share=dropout, route=route) if dropout else None
     return run_layers(run, call, layers, between)
-
-
-def run_layers(
-    run: Callable[[Call], Result],
-    call: Call,
-    layers: int,
-    between: Callable[[Tensor], Tensor] | None = None,
-) -> Result:
-    x, h_n, c_n = call.input, [], []
-    for layer in range(layers):
-        if layer and between is not None:
-            x = between(x)
-        x, h, c = run(layer_of(call, layer, layers, x))
-        h_n.append(h)
-        if c is not None:
-            c_n.append(c)
-    return Result(x, torch.cat(h_n), torch.cat(c_n) if c_n else None)
-
-
-def layer_of(stack: Call, layer: int, layers: int, input: Tensor) -> Call:
-    config, _, batch_sizes, h0, c0, weights, clock = stack
-    own = slice(layer * config.directions, (layer + 1) * config.directions)
-    h0, c0 = None if h0 is None else h0[own], None if c0 is None else c0[own]
-    count = len(weights) // layers
-    weights = weights[layer * count : (layer + 1) * count]
-    return Call(config, input, batch_sizes, h0, c0, weights, clock)
 
 
 def _dropout(x: Tensor, share: float, route: Route) -> Tensor:

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <optional>
 
 #include "cpu/dispatch.h"
 #include "cpu/packed_weights.h"
@@ -52,26 +53,23 @@ int main(int, char** argv) {
                            next() != 0};
   const View input = view(), batch_sizes = view(), h0 = view(), c0 = view();
   const std::vector<View> weights = next_list<View>();
+  const int64_t directions = next(), clock = next(), layers = next();
+  const cpu::Stack stack{config, input, batch_sizes, h0, c0, weights, layers, directions, clock};
 #ifdef _OPENMP
   cpu::borrow_threads_of("libgomp.so.1");
 #endif
   std::cout << cpu::instruction_set();
 
-  if (function == "infer") {
-    cpu::StackPass pass{config, input,  batch_sizes, h0,     c0,     weights,
-                        next(), next(), next(),      view(), view(), view()};
-    cpu::PackedWeights packed(next<std::string>());
-    pass.frozen = &packed;
-    cpu::run(pass, next());
-    return 0;
-  }
-  const Problem problem{config, input, batch_sizes, h0, c0, weights, next(), next(), true};
   if (function == "forward") {
-    const cpu::ForwardPass pass{problem, view(), view(), view(), view()};
-    cpu::run(pass, next());
+    const cpu::StackOutputs outputs{view(), view(), view()};
+    const View reserve = view();
+    std::optional<cpu::PackedWeights> frozen;
+    if (const auto precision = next<std::string>(); precision != "0") frozen.emplace(precision);
+    cpu::forward(stack, outputs, reserve, frozen ? &*frozen : nullptr, next());
     return 0;
   }
-  cpu::BackwardPass pass{problem, view(), view(), view(), view(), view(), view(), view()};
-  problem.read_parameters(next_list<View>(), pass.d_parameters);
-  cpu::run(pass, next());
+  const View reserve = view();
+  const cpu::StackOutputs d_outputs{view(), view(), view()};
+  const cpu::StackGradients gradients{view(), view(), view(), next_list<View>()};
+  cpu::backward(stack, reserve, d_outputs, gradients, next());
 }

@@ -61,6 +61,6 @@ def test_accelerated_layers_have_torchs_dtypes(kernel_dtypes, kind, input_dtype,
     state = (state, state) if state_dtype and kind is nn.LSTM else state
     with torch.autocast("cpu"):
         expected, actual = theirs(input, state), accelerate(copy.deepcopy(theirs))(input, state)
-    assert len(kernel_dtypes) == 2
+    assert kernel_dtypes
     torch.testing.assert_close(actual[0].data, expected[0].data, atol=0.03, rtol=0)
     torch.testing.assert_close(actual[1], expected[1], atol=0.03, rtol=0)

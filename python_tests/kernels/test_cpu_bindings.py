@@ -1,5 +1,6 @@
 """The compiled module on its own: what it refuses, and how it treats memory and threads."""
 
+import json
 import os
 import random
 import subprocess
@@ -25,10 +26,12 @@ def forward_arguments():
         "weights": [torch.randn(20, 3), torch.randn(20, 5), torch.randn(20), torch.randn(20)],
         "directions": 1,
         "clock": 0,
+        "layers": 1,
         "output": torch.empty(4, 2, 5),
         "h_n": torch.empty(1, 2, 5),
         "c_n": torch.empty(1, 2, 5),
         "reserve": torch.zeros(8 * 6 * 3 + 5 * 6 * 2),
+        "frozen": None,
         "threads": 2,
     }
 
@@ -38,7 +41,7 @@ def backward_arguments():
     likes = ("output", "h0", "c0", "input", "h0", "c0")
     names = ("d_output", "d_h_n", "d_c_n", "d_input", "d_h0", "d_c0")
     arguments |= {name: arguments[like].clone() for name, like in zip(names, likes, strict=True)}
-    for name in ("output", "h_n", "c_n", "threads"):
+    for name in ("output", "h_n", "c_n", "frozen", "threads"):
         del arguments[name]
     return arguments | {"d_weights": [w.clone() for w in arguments["weights"]], "threads": 2}
 
@@ -46,16 +49,9 @@ def backward_arguments():
 def stack_arguments():
     one = forward_arguments()
     second = [torch.randn(20, 5), torch.randn(20, 5), torch.randn(20), torch.randn(20)]
-    return {
-        **{name: one[name] for name in ("config", "input", "batch_sizes")},
-        **{name: torch.randn(2, 2, 5) for name in ("h0", "c0")},
-        "weights": one["weights"] + second,
-        "layers": 2,
-        **{name: one[name] for name in ("directions", "clock", "output")},
-        **{name: torch.empty(2, 2, 5) for name in ("h_n", "c_n")},
-        "frozen": _cpu.PackedWeights("int8"),
-        "threads": 2,
-    }
+    states = {name: torch.randn(2, 2, 5) for name in ("h0", "c0", "h_n", "c_n")}
+    frozen = {"reserve": None, "frozen": _cpu.PackedWeights("int8")}
+    return one | states | frozen | {"weights": one["weights"] + second, "layers": 2}
 
 
 def call(function, arguments):
@@ -138,7 +134,7 @@ def spoiled(value, choose):
     [
         (_cpu.forward, forward_arguments),
         (_cpu.backward, backward_arguments),
-        (_cpu.infer, stack_arguments),
+        (_cpu.forward, stack_arguments),
     ],
 )
 @pytest.mark.slow
@@ -198,6 +194,14 @@ def test_the_environment_lowers_the_instruction_set():
     code = "from cwt_ext.backends.native import cpu; print(cpu.instruction_set())"
     assert run_python(code, CWT_CPU_ISA="baseline").stdout == "baseline\n"
     assert "avx2, neon_bf16 or baseline" in run_python(code, CWT_CPU_ISA="mmx").stderr
+
+
+@pytest.mark.slow
+def test_info_reports_the_threads_and_products_in_use():
+    code = "import torch; torch.set_num_threads(4); from cwt_ext.cli.info import info; info(True)"
+    facts = json.loads(run_python(code, OMP_THREAD_LIMIT="3", CWT_CPU_ISA="baseline").stdout)
+    assert (facts["threads"], facts["instruction_set"]) == (3, "baseline")
+    assert "bfloat16 in float32" in facts["products"]
 
 
 @pytest.mark.slow

@@ -26,7 +26,9 @@ from cwt_ext.backends.types import Call, GradOutputs, LayerConfig, NeedsInputGra
 @pytest.fixture(autouse=True)
 def poisoned_buffers_and_restored_settings(monkeypatch):
     threads, instruction_set, empty = torch.get_num_threads(), cpu.instruction_set(), cpu._empty
-    monkeypatch.setattr(cpu, "_empty", lambda *arguments: empty(*arguments).fill_(torch.nan))
+    monkeypatch.setattr(
+        cpu, "_empty", lambda *sizes, **dtype: empty(*sizes, **dtype).fill_(torch.nan)
+    )
     torch.use_deterministic_algorithms(True)  # makes torch.empty fill with NaN
     yield
     torch.use_deterministic_algorithms(False)
@@ -128,6 +130,23 @@ def test_the_largest_integer_sums_do_not_overflow(instruction_set, dtype, sign):
         config, torch.tensor([[[1.0], [-1.0]]]).expand(1, 2, 20_000), None, None, None, weights, 0
     )
     assert_near(frozen_results(call, dtype), exact_results(call), 1e-2)
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("layers", [2, 3, 4])
+def test_a_stack_in_one_call_equals_its_layers(layers, bidirectional):
+    def results(backend):
+        torch.manual_seed(0)
+        layer = CWTLSTM(5, 11, layers, bidirectional=bidirectional, backend=backend).double()
+        x = torch.randn(9, 3, 5).double().requires_grad_()
+        state = torch.randn(2, layers * (1 + bidirectional), 3, 11).double().requires_grad_()
+        output, final = layer(x, state.unbind(), clock=3)
+        loss = sum(part.sin().sum() for part in (output, *final))
+        with torch.no_grad():
+            inferred = layer(x, state.unbind(), clock=3)[0]
+        return output, inferred, *torch.autograd.grad(loss, [x, state, *layer.parameters()])
+
+    assert_near(results("native"), results("reference"), 1e-11)
 
 
 @pytest.mark.parametrize("seed", [4, 9, 14, 19, 24, 29])

@@ -127,7 +127,7 @@ def run_in(command, instruction_set, *arguments):
 def call(request, driver, monkeypatch):
     """A random call, which the backend will send to `driver`."""
     call = random_call(*request.param)
-    for name in ("forward", "backward", "infer"):
+    for name in ("forward", "backward"):
         run = partial(run_in, *driver, name, *call.config[:4])
         monkeypatch.setattr(_cpu, name, lambda _, *arguments, run=run: run(*arguments))
     monkeypatch.setattr(_cpu, "PackedWeights", str)

@@ -1,6 +1,7 @@
 // The number formats that products are computed in. A narrow one holds `kGroup` values in each
 // 32-bit word, so weights and rows are laid out as if they were floats, with less depth. All that
 // differs between processors is `add_products`: lane by lane, sum + the dot product of two words.
+// It may need `kTemporaries` registers of its own.
 #pragma once
 
 #include "cpu/precision.h"
@@ -19,7 +20,8 @@ using Floats = Vector<float>;
 template <class T>
 struct Exact {
   using Sum = Vector<T>;
-  static constexpr int kGroup = 1;
+  static constexpr const char* kName = sizeof(T) == 4 ? "float32" : "float64";
+  static constexpr int kGroup = 1, kTemporaries = 0;
 
   static CWT_INLINE Sum add_products(Sum sum, Sum source, Sum weights) {
     return sum + source * weights;
@@ -28,7 +30,8 @@ struct Exact {
 
 struct Bfloat16Pairs {
   using Sum = Floats;
-  static constexpr int kGroup = 2;
+  static constexpr const char* kName = "bfloat16";
+  static constexpr int kGroup = 2, kTemporaries = 0;
   static constexpr bool kScaled = false;
 
   template <bool kIsSource>
@@ -52,6 +55,7 @@ struct Bfloat16Pairs {
 template <int kBits, int kOffset>
 struct Integers {
   using Sum = Words;
+  static constexpr const char* kName = kBits == 8 ? "int8" : "int16";
   static constexpr int kGroup = 32 / kBits;
   static constexpr bool kScaled = true;
   static constexpr float kLargest = (1 << (kBits - 1)) - 1;
@@ -86,6 +90,7 @@ CWT_INLINE Words dot_pairs(Words a, Words b) {
 // bounds every dot product.
 struct Int16Pairs : Integers<16, 0> {
   static constexpr bool kByNorm = true;
+  static constexpr int kTemporaries = 1;
 
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
     return sum + dot_pairs(Words(source), Words(weights));
@@ -99,6 +104,7 @@ struct Int8Quads : Integers<8, 128> {
 
 #if defined(__AVX512VNNI__)
   static constexpr bool kPairsSaturate = false;
+  static constexpr int kTemporaries = 0;
 
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
     return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(source), __m512i(weights)));
@@ -106,6 +112,7 @@ struct Int8Quads : Integers<8, 128> {
 #else
   // Pairs are summed in 16 bits, so the weights' scale must also keep each pair's sum in range.
   static constexpr bool kPairsSaturate = true;
+  static constexpr int kTemporaries = 2;
 
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
 #if defined(__AVX512F__)
@@ -120,6 +127,7 @@ struct Int8Quads : Integers<8, 128> {
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 struct Int8Quads : Integers<8, 0> {
   static constexpr bool kByNorm = false, kPairsSaturate = false;
+  static constexpr int kTemporaries = 0;
 
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
     return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(source), int8x16_t(weights)));

@@ -66,4 +66,8 @@ void run(const Pass& pass, int64_t threads) {
 void forward(const ForwardPass& pass, int64_t threads) { run<Forward>(pass, threads); }
 void backward(const BackwardPass& pass, int64_t threads) { run<Backward>(pass, threads); }
 
+std::vector<std::string> products() {
+  return {ForBfloat16::kName, ForFrozen16::kName, ForFrozen8::kName};
+}
+
 }  // namespace cwt::cpu::CWT_ISA

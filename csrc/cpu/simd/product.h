@@ -12,8 +12,9 @@ namespace cwt::cpu::CWT_ISA {
 // A tile's sums take three quarters of the registers: 6 rows × 4 vectors, or 6 × 2.
 constexpr int kPanelVectors = kRegisters / 8;
 // Past 8 rows their addresses no longer fit in registers.
-template <int kVectors>
-constexpr int kTileRows = std::min(8, kRegisters * 3 / 4 / kVectors);
+template <class F, int kVectors>
+constexpr int kTileRows = std::min(
+    {8, kRegisters * 3 / 4 / kVectors, (kRegisters - kVectors - 1 - F::kTemporaries) / kVectors});
 // Two FMA units with a latency of four need this many independent sums.
 constexpr int kSumsInFlight = 8;
 // Weights larger than this are unlikely to be in L2 when their turn comes.
@@ -79,10 +80,10 @@ CWT_INLINE void with_constant(int64_t value, Use use) {
 }
 
 // Calls tile(rows, vectors, first_row), the first two as constants, to cover `rows` rows.
-template <class Tile>
+template <class F, class Tile>
 CWT_INLINE void for_each_tile(int64_t rows, int64_t vectors, Tile tile) {
   with_constant<kPanelVectors>(vectors, [&](auto width) CWT_INLINE_LAMBDA {
-    constexpr int kMost = kTileRows<decltype(width)::value>;
+    constexpr int kMost = kTileRows<F, decltype(width)::value>;
     for (int64_t row = 0, height; row < rows; row += height) {
       height = next_piece<kMost>(rows - row);
       with_constant<kMost>(height,
@@ -202,7 +203,7 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
     Lines next_weights;
     if (!cached && index + 1 < panels.count)
       next_weights = Lines::of(weights + next.column * depth, next.width() * depth);
-    for_each_tile(
+    for_each_tile<F>(
         links.count, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
           multiply_tile<T, F, kFooter, kFold, rows, vectors>(
               arena, arena + panel.column, links, first, weights + panel.column * depth, folds,
@@ -239,7 +240,7 @@ void add_outer_products(const T* arena, const T* d_arena, const Links& links, T*
     for (int64_t k = 0, count; k < links.count; k += count) {
       count = next_piece<kOuterRows>(links.count - k);
       const Links some{links.source + k, links.addend + k, links.sum + k, count};
-      for_each_tile(
+      for_each_tile<F>(
           depth, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
             outer_tile<T, F, rows, vectors>(arena + first, d_arena + panel.column, some,
                                             d_panel + first * panel.width(), lookahead.take(count));

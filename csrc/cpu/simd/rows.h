@@ -59,14 +59,32 @@ __attribute__((noinline)) void copy_strided(const S* from, TensorRows layout, Ar
              });
 }
 
+template <Mode kMode, class From, class To>
+__attribute__((noinline)) void copy_converting(const From* from, int64_t from_stride, To* to,
+                                               int64_t to_stride, Range rows, int64_t size) {
+  copy_adjacent<kMode>(from, from_stride, to, to_stride, rows, size);
+}
+
+// Inline, since a row of a narrow band takes less time than a call.
+template <Mode kMode, class From, class To>
+CWT_INLINE void copy_segment(const From* from, int64_t from_stride, To* to, int64_t to_stride,
+                             Range rows, int64_t size) {
+  if constexpr (std::is_same_v<From, To>) {
+    copy_adjacent<kMode>(from, from_stride, to, to_stride, rows, size);
+  } else {
+    copy_converting<kMode>(from, from_stride, to, to_stride, rows, size);
+  }
+}
+
 template <Mode kMode = Mode::kAssign, class T>
-void copy(TensorRows from, ArenaRows<T> to, Range rows, std::span<const Segment> segments) {
+CWT_INLINE void copy(TensorRows from, ArenaRows<T> to, Range rows,
+                     std::span<const Segment> segments) {
   with_element<T>(from.bfloat16, [&]<class S>(S) CWT_INLINE_LAMBDA {
     const S* data = static_cast<const S*>(from.data);
     for (const Segment segment : segments) {
       if (from.unit_stride == 1) {
-        copy_adjacent<kMode>(data + segment.unit, from.stride, to.data + segment.offset, to.stride,
-                             rows, segment.size);
+        copy_segment<kMode>(data + segment.unit, from.stride, to.data + segment.offset, to.stride,
+                            rows, segment.size);
       } else {
         copy_strided<kMode>(data, from, to, rows, segment);
       }
@@ -76,11 +94,12 @@ void copy(TensorRows from, ArenaRows<T> to, Range rows, std::span<const Segment>
 
 // Tensors that the kernels write are contiguous.
 template <Mode kMode = Mode::kAssign, class T>
-void copy(ArenaRows<T> from, TensorRows to, Range rows, std::span<const Segment> segments) {
+CWT_INLINE void copy(ArenaRows<T> from, TensorRows to, Range rows,
+                     std::span<const Segment> segments) {
   with_element<T>(to.bfloat16, [&]<class S>(S) CWT_INLINE_LAMBDA {
     for (const Segment segment : segments) {
-      copy_adjacent<kMode>(from.data + segment.offset, from.stride,
-                           static_cast<S*>(to.data) + segment.unit, to.stride, rows, segment.size);
+      copy_segment<kMode>(from.data + segment.offset, from.stride,
+                          static_cast<S*>(to.data) + segment.unit, to.stride, rows, segment.size);
     }
   });
 }

@@ -88,9 +88,24 @@ CWT_INLINE void store_first(double* to, Vector<double> value, int64_t count) { _
 CWT_INLINE __m256i first_words(int64_t count) { return __m256i(Vector<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)); }
 CWT_INLINE Vector<float> load_first(const float* from, int64_t count) { return _mm256_maskload_ps(from, first_words(count)); }
 CWT_INLINE Vector<double> load_first(const double* from, int64_t count) { return _mm256_maskload_pd(from, first_words(2 * count)); }
-CWT_INLINE void store_first(float* to, Vector<float> value, int64_t count) { _mm256_maskstore_ps(to, first_words(count), value); }
-CWT_INLINE void store_first(double* to, Vector<double> value, int64_t count) { _mm256_maskstore_pd(to, first_words(2 * count), value); }
 // clang-format on
+
+// In pieces of 16, 8 and 4 bytes: a masked store is dozens of operations on AMD's AVX2 processors.
+template <class T>
+CWT_INLINE void store_first(T* to, Vector<T> value, int64_t count) {
+  const int64_t words = count * (sizeof(T) / 4);
+  float* at = reinterpret_cast<float*>(to);
+  __m128 rest = _mm256_castps256_ps128(__m256(value));
+  if (words & 4) {
+    _mm_storeu_ps(at, rest);
+    rest = _mm256_extractf128_ps(__m256(value), 1);
+  }
+  if (words & 2) {
+    _mm_storeu_si64(at + (words & 4), __m128i(rest));
+    rest = _mm_movehl_ps(rest, rest);
+  }
+  if (words & 1) _mm_store_ss(at + (words & 6), rest);
+}
 #else
 template <class T>
 CWT_INLINE Vector<T> load_first(const T* from, int64_t count) {

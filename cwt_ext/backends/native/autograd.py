@@ -1,6 +1,7 @@
 """The compiled kernels under eager autograd."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from cwt_ext._torch_compat import in_transform, is_batched_gradient, is_zero_tensor
 from cwt_ext.backends import recompute, reference, stock
 from cwt_ext.backends.autocast import without_autocast
+from cwt_ext.backends.layers import run_layers
 from cwt_ext.backends.native import require_kernels
 from cwt_ext.backends.types import IN_MEMORY, Call, GradOutputs, Kernels, NeedsInputGrad, Result
 
@@ -19,7 +21,7 @@ def run(call: Call, kernels: Kernels | None = None) -> Result:
         arguments = call.operands
         for argument in arguments:
             if argument is not None and argument.requires_grad:
-                return Result(*_Layer.apply(kernels, call, *arguments))
+                return Result(*record(kernels, call, *arguments))
     return kernels.forward(call, False)[0]
 
 
@@ -61,11 +63,8 @@ def _beyond_kernels(grad_outputs: GradOutputs, saved: Sequence[Tensor | None]) -
 
 def _differentiable(call: Call) -> Callable[[Call], Result]:
     """torch's CPU layers have second derivatives, but cuDNN has none, nor has either a `vmap`."""
-    return (
-        stock.run
-        if call.input.is_cpu and torch.is_grad_enabled() and not in_transform()
-        else reference.run
-    )
+    second = call.input.is_cpu and torch.is_grad_enabled() and not in_transform()
+    return partial(run_layers, stock.run if second else reference.run, layers=call.layers)
 
 
 class _Layer(torch.autograd.Function):
@@ -92,3 +91,6 @@ class _Layer(torch.autograd.Function):
                 *recompute.gradients(_differentiable(call), call, grad_outputs, wanted),
             )
         return None, None, *gradients(kernels, call, reserve, grad_outputs, wanted)
+
+
+record = _Layer.apply

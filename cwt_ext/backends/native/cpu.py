@@ -14,7 +14,6 @@ from cwt_ext._torch_compat import TORCH_LIBRARY
 from cwt_ext.backends.native.buffers import (
     arguments,
     empty_gradients,
-    empty_result,
     weighted_firings,
 )
 from cwt_ext.backends.types import Call, Gradients, GradOutputs, LayerConfig, NeedsInputGrad, Result
@@ -29,14 +28,16 @@ threaded: bool = _cpu.borrow_threads_of(TORCH_LIBRARY)
 
 # From this many elements, malloc tends to return freed memory to the system.
 _RECYCLED_SIZE = 2**16
-_FLOAT32 = torch.empty(0, dtype=torch.float32, device="cpu")
+_RESERVE_DTYPES = {torch.bfloat16: torch.float32}  # where it is not the input's
 
 
 def forward(call: Call, save: bool) -> tuple[Result, Tensor | None]:
-    result = empty_result(call, call.batch, _empty)
-    reserve = _empty(_like_reserve(call.input), _reserve_size(call)) if save else None
-    _cpu.forward(_native(call.config), *arguments(call), *result, reserve, torch.get_num_threads())
-    return result, reserve
+    input, batch_sizes, h0, c0, weights, _, clock = arguments(call)
+    reserve = (
+        _empty(input, _reserve_size(call), dtype=_RESERVE_DTYPES.get(input.dtype)) if save else None
+    )
+    run = forward_of(call.config, call.layers)
+    return Result(*run(input, batch_sizes, h0, c0, weights, clock, reserve, None)), reserve
 
 
 def backward(
@@ -44,77 +45,96 @@ def backward(
 ) -> Gradients:
     gradients = empty_gradients(call, needs_input_grad, lambda input: _empty(input, *input.shape))
     tensors = reserve, *grad_outputs, *gradients
-    _cpu.backward(_native(call.config), *arguments(call), *tensors, torch.get_num_threads())
+    _cpu.backward(
+        _native(call.config), *arguments(call), call.layers, *tensors, torch.get_num_threads()
+    )
     return gradients
 
 
 def empty_reserve(call: Call) -> Tensor:
-    return call.input.new_empty(_reserve_size(call), dtype=_like_reserve(call.input).dtype)
+    return call.input.new_empty(_reserve_size(call), dtype=_RESERVE_DTYPES.get(call.input.dtype))
 
 
 def packed_weights(dtype: torch.dtype) -> _cpu.PackedWeights:
     return _cpu.PackedWeights(str(dtype).removeprefix("torch."))
 
 
-@lru_cache(maxsize=256)
-def inference(config: LayerConfig, layers: int) -> Callable[..., tuple[Tensor, Tensor, Any]]:
-    """Return a function that runs a whole stack in one native call, which checks its tensors.
+def threads() -> int:
+    """How many threads a large call would get now."""
+    return _cpu.threads_granted(torch.get_num_threads())
 
-    A streaming step spends longer in Python than in C++, so all that it can is settled here.
+
+def products() -> dict[str, str]:
+    """The number format that this processor multiplies in, for each that can be asked for."""
+    return dict(zip(("bfloat16", "frozen bfloat16", "frozen int8"), _cpu.products(), strict=True))
+
+
+@lru_cache(maxsize=256)
+def forward_of(config: LayerConfig, layers: int) -> Callable[..., tuple[Tensor, Tensor, Any]]:
+    """Return the forward pass of a stack, on tensors that are plain memory.
+
+    A streaming step spends longer in Python than in C++, so all that can be is settled here.
     """
     native, directions, hidden = _native(config), config.directions, config.hidden_size
     states, width, has_c = layers * directions, directions * hidden, config.cell == "lstm"
 
-    def infer(
+    def run(
         input: Tensor,
         batch_sizes: Tensor | None,
         h0: Tensor | None,
         c0: Tensor | None,
         weights: Sequence[Tensor],
         clock: int,
+        reserve: Tensor | None,
         packed: _cpu.PackedWeights | None,
     ) -> tuple[Tensor, Tensor, Any]:
         if batch_sizes is None:
             steps, batch, _ = input.shape
-            output = _empty(input, steps, batch, width)
+            small = steps * batch * width < _RECYCLED_SIZE
+            output = (
+                input.new_empty(steps, batch, width)
+                if small
+                else _empty(input, steps, batch, width)
+            )
         else:
             output, batch = _empty(input, len(input), width), int(batch_sizes[0])
         h_n = input.new_empty(states, batch, hidden)
         c_n = torch.empty_like(h_n) if has_c else None
-        _cpu.infer(
+        _cpu.forward(
             native,
             input,
             batch_sizes,
             h0,
             c0,
             weights,
-            layers,
             directions,
             clock,
+            layers,
             output,
             h_n,
             c_n,
+            reserve,
             packed,
             torch.get_num_threads(),
         )
         return output, h_n, c_n
 
-    return infer
-
-
-def _like_reserve(input: Tensor) -> Tensor:
-    return _FLOAT32 if input.dtype == torch.bfloat16 else input
+    return run
 
 
 def _reserve_size(call: Call) -> int:
-    widths = _record_widths(call.config, call.h0 is not None)
-    return call.config.directions * weighted_firings(call, widths)
+    config, layers = call.config, call.layers
+    size = config.directions * weighted_firings(call, _record_widths(config, call.h0 is not None))
+    if layers <= 1:
+        return size
+    output = math.prod(call.input.shape[:-1]) * config.directions * config.hidden_size
+    return layers * (size + output) - output
 
 
-def _empty(like: Tensor, *shape: int) -> Tensor:
+def _empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     if math.prod(shape) < _RECYCLED_SIZE:
-        return like.new_empty(*shape)
-    return torch.from_dlpack(_cpu.recycled_tensor(shape, 8 * like.element_size()))
+        return like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=dtype)
+    return torch.from_dlpack(_cpu.recycled_tensor(shape, 8 * (dtype or like.dtype).itemsize))
 
 
 @lru_cache(maxsize=256)
