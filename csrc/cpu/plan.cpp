@@ -126,7 +126,8 @@ void Plan::add_term(BandPlan& plan, int64_t source) {
   const int64_t columns = round_up(plan.columns, packing.lanes);
   const bool narrow =
       packing.group > 1 && repays_narrowing(width, plan.band.size * problem.config.gates());
-  const int64_t packed_depth = narrow ? ceil_div(width, packing.group) + kFooterRows : depth;
+  const int64_t packed_depth =
+      narrow ? depth_with_footer(ceil_div(width, packing.group), packing.block) : depth;
   const int64_t gains = to_gates_size + packed_depth * columns;
   const Term& term = plan.terms.emplace_back(
       Term{source, width, depth, input ? input_segments() : bands[source].band.segments, narrow,

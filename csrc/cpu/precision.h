@@ -3,14 +3,20 @@
 
 #include <cstdint>
 
+#include "cpu/share.h"
+
 namespace cwt::cpu {
 
 // Asked of frozen weights.
 enum class Precision { kFloat32, kBfloat16, kInt8 };
 
+// The words of a product's depth that are summed at once, for a format that needs no blocks.
+constexpr int64_t kOneBlock = 1 << 30;
+
 struct Packing {
   int64_t lanes;      // of a vector of sums
   int64_t group = 1;  // weights in the room of one sum, for the terms that are narrowed
+  int64_t block = kOneBlock;
   bool frozen = false;
 };
 
@@ -19,7 +25,11 @@ constexpr bool repays_narrowing(int64_t width, int64_t columns) {
   return width >= 32 && width <= 1 << 17 && width * columns >= 8192;
 }
 
-// The rows that follow a narrowed panel's words.
-enum FooterRow { kBiasRow, kScaleRow, kOffsetRow, kFooterRows };
+// The rows that follow a narrowed panel's words. There is an offset for each block.
+enum FooterRow { kBiasRow, kScaleRow, kOffsetRows };
+
+constexpr int64_t depth_with_footer(int64_t words, int64_t block) {
+  return words + kOffsetRows + ceil_div(words, block);
+}
 
 }  // namespace cwt::cpu

@@ -1,6 +1,8 @@
 // Tensors of bfloat16, read and written as vectors of float.
 #pragma once
 
+#include <bit>
+
 #include "cpu/simd/vector.h"
 
 namespace cwt::cpu::CWT_ISA {

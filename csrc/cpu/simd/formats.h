@@ -1,7 +1,6 @@
 // The number formats that products are computed in. A narrow one holds `kGroup` values in each
 // 32-bit word, so weights and rows are laid out as if they were floats, with less depth. All that
 // differs between processors is `add_products`: lane by lane, sum + the dot product of two words.
-// It may need `kTemporaries` registers of its own.
 #pragma once
 
 #include "cpu/precision.h"
@@ -21,7 +20,8 @@ template <class T>
 struct Exact {
   using Sum = Vector<T>;
   static constexpr const char* kName = sizeof(T) == 4 ? "float32" : "float64";
-  static constexpr int kGroup = 1, kTemporaries = 0;
+  static constexpr int kGroup = 1;
+  static constexpr int64_t kBlock = kOneBlock;
 
   static CWT_INLINE Sum add_products(Sum sum, Sum source, Sum weights) {
     return sum + source * weights;
@@ -31,7 +31,8 @@ struct Exact {
 struct Bfloat16Pairs {
   using Sum = Floats;
   static constexpr const char* kName = "bfloat16";
-  static constexpr int kGroup = 2, kTemporaries = 0;
+  static constexpr int kGroup = 2;
+  static constexpr int64_t kBlock = kOneBlock;
   static constexpr bool kScaled = false;
 
   template <bool kIsSource>
@@ -57,7 +58,8 @@ struct Integers {
   using Sum = Words;
   static constexpr const char* kName = kBits == 8 ? "int8" : "int16";
   static constexpr int kGroup = 32 / kBits;
-  static constexpr bool kScaled = true;
+  static constexpr int64_t kBlock = kOneBlock;
+  static constexpr bool kScaled = true, kByNorm = kBits == 16;
   static constexpr float kLargest = (1 << (kBits - 1)) - 1;
   static constexpr int kSourceOffset = kOffset;  // for instructions that want it unsigned
 
@@ -89,51 +91,47 @@ CWT_INLINE Words dot_pairs(Words a, Words b) {
 // Stands in for bfloat16, with twice float32's rate and more digits. Scaling by the Euclidean norms
 // bounds every dot product.
 struct Int16Pairs : Integers<16, 0> {
-  static constexpr bool kByNorm = true;
-  static constexpr int kTemporaries = 1;
-
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
     return sum + dot_pairs(Words(source), Words(weights));
   }
 };
 #endif
 
-#if defined(__AVX2__)
-struct Int8Quads : Integers<8, 128> {
-  static constexpr bool kByNorm = false;
-
 #if defined(__AVX512VNNI__)
-  static constexpr bool kPairsSaturate = false;
-  static constexpr int kTemporaries = 0;
-
+struct Int8Quads : Integers<8, 128> {
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
     return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(source), __m512i(weights)));
   }
-#else
-  // Pairs are summed in 16 bits, so the weights' scale must also keep each pair's sum in range.
-  static constexpr bool kPairsSaturate = true;
-  static constexpr int kTemporaries = 2;
+};
+#elif defined(__AVX2__)
+// The instruction gives each half of a word its own 16-bit sum, and widening those costs as much
+// again. So they are widened once for a block of words, and the scales also keep in range each
+// pair of weights, which the instruction would saturate, and the norms of each half of a block.
+struct Int8Quads : Integers<8, 128> {
+  using Sum = Vector<uint16_t>;
+  static constexpr int64_t kBlock = 8;
+  static constexpr float kLargestNorm = 179;  // with 2 for rounding, squared, is below 2^15
 
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
 #if defined(__AVX512F__)
-    const Words pairs = Words(_mm512_maddubs_epi16(__m512i(source), __m512i(weights)));
+    return sum + Sum(_mm512_maddubs_epi16(__m512i(source), __m512i(weights)));
 #else
-    const Words pairs = Words(_mm256_maddubs_epi16(__m256i(source), __m256i(weights)));
+    return sum + Sum(_mm256_maddubs_epi16(__m256i(source), __m256i(weights)));
 #endif
-    return sum + dot_pairs(pairs, Words{} + 0x10001);
   }
-#endif
+
+  static CWT_INLINE Words widen(Sum sum) { return dot_pairs(Words(sum), Words{} + 0x10001); }
 };
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 struct Int8Quads : Integers<8, 0> {
-  static constexpr bool kByNorm = false, kPairsSaturate = false;
-  static constexpr int kTemporaries = 0;
-
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
     return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(source), int8x16_t(weights)));
   }
 };
 #endif
+
+template <class F>
+constexpr bool kBlocked = F::kBlock != kOneBlock;
 
 // What serves bfloat16 tensors, and frozen weights of 16 and of 8 bits.
 #if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)

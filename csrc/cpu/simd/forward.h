@@ -22,11 +22,9 @@ class Forward : Worker<T> {
 
   static Packing packing(const Pass& pass) {
     if (!pass.frozen) return Base::packing(pass.problem);
-    const Precision precision = pass.frozen->precision;
-    const int64_t group = precision == Precision::kInt8       ? ForFrozen8::kGroup
-                          : precision == Precision::kBfloat16 ? ForFrozen16::kGroup
-                                                              : 1;
-    return {kLanes<T>, group, true};
+    const auto of = []<class F>(F) { return Packing{kLanes<T>, F::kGroup, F::kBlock, true}; };
+    if (pass.frozen->precision == Precision::kInt8) return of(ForFrozen8{});
+    return pass.frozen->precision == Precision::kBfloat16 ? of(ForFrozen16{}) : of(Exact<T>{});
   }
 
   static int64_t weights_size(const Plan& plan) { return packs(plan) ? plan.to_gates_size : 0; }
@@ -130,9 +128,9 @@ class Forward : Worker<T> {
     Links links = wiring_.links(range);
     if (term.narrow) {
       with_narrow_format<T>(plan_.packing.group, [&]<class F>(F) {
-        const int64_t words = term.packed_depth - kFooterRows;
-        const auto split = this->narrower_.template narrow_sources<F>(arena_, links, term.width,
-                                                                plan_.gains(term, weights_), words);
+        const int64_t words = ceil_div(term.width, F::kGroup);
+        const auto split = this->narrower_.template narrow_sources<F>(
+            arena_, links, term.width, plan_.gains(term, weights_), words);
         multiply<F, 1, true>(arena_, split.narrowed, weights_ + term.to_gates, words, slice.columns,
                              lookahead_, backwards);
         links = split.exact;

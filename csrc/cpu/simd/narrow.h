@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cmath>
+#include <functional>
 #include <vector>
 
 #include "cpu/simd/formats.h"
@@ -23,9 +24,19 @@ constexpr float kSmallestRange = 1e-15f;
 CWT_INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffff); }
 
 // On the bits, which is one instruction and orders magnitudes rightly.
-CWT_INLINE Floats larger(Floats a, Floats b) {
+constexpr auto larger = [](Floats a, Floats b) CWT_INLINE_LAMBDA {
   using Ints = Vector<int32_t>;
   return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+};
+
+// The magnitude that becomes the largest integer, given the largest magnitude, the sum of all the
+// squares, and their largest sum over half a block.
+template <class F>
+CWT_INLINE float range_for(float largest, float squares, float largest_half) {
+  if constexpr (kBlocked<F>) {
+    largest = std::max(largest, std::sqrt(largest_half) * (F::kLargest / F::kLargestNorm));
+  }
+  return (F::kByNorm ? std::sqrt(squares) : largest) + kSmallestRange;
 }
 
 // Narrows a vector of columns, held as `depth` rows in `strip`, to rows that lie `stride` apart.
@@ -48,31 +59,35 @@ void narrow_columns(const float* strip, int64_t depth, const float* gains, float
 
   Floats factor = splat(1.f);
   if constexpr (F::kScaled) {
-    Floats range{};
-    for_each_word(factor, [&](int64_t, const Floats(&values)[F::kGroup]) {
+    Floats largest{}, squares{}, halves[2] = {}, largest_half{};
+    for_each_word(factor, [&](int64_t index, const Floats(&values)[F::kGroup]) {
+      if (index % F::kBlock == 0) halves[0] = halves[1] = Floats{};
       for (int i = 0; i < F::kGroup; ++i) {
-        if constexpr (F::kByNorm) {
-          range += values[i] * values[i];
-        } else {
-          range = larger(range, magnitude(values[i]));
-          if (F::kPairsSaturate) range = larger(range, magnitude(values[i] + values[i ^ 1]));
-        }
+        squares += values[i] * values[i];
+        largest = larger(largest, magnitude(values[i]));
+        if (!kBlocked<F>) continue;
+        largest = larger(largest, magnitude(values[i] + values[i ^ 1]));
+        largest_half = larger(largest_half, halves[i / 2] += values[i] * values[i]);
       }
     });
-    for (int lane = 0; F::kByNorm && lane < kLanes<float>; ++lane) {
-      range[lane] = std::sqrt(range[lane]);
+    Floats range;
+    for (int lane = 0; lane < kLanes<float>; ++lane) {
+      range[lane] = range_for<F>(largest[lane], squares[lane], largest_half[lane]);
     }
-    factor = F::kLargest / (range + kSmallestRange);
+    factor = F::kLargest / range;
     store(to + (words + kScaleRow) * stride, 1 / factor);
   }
 
-  typename F::Sum offset{};
+  typename F::Sum offset{};  // what a source of zeros would give
   for_each_word(factor, [&](int64_t index, const Floats(&values)[F::kGroup]) CWT_INLINE_LAMBDA {
     const Floats word = F::template word<false>(values);
     store(to + index * stride, word);
-    if constexpr (F::kScaled) offset = F::add_products(offset, F::template word<true>({}), word);
+    if constexpr (F::kScaled) {
+      if (index % F::kBlock == 0) offset = typename F::Sum{};
+      offset = F::add_products(offset, F::template word<true>({}), word);
+      store(to + (words + kOffsetRows + index / F::kBlock) * stride, Floats(-offset));
+    }
   });
-  store(to + (words + kOffsetRow) * stride, Floats(offset));
 }
 
 // Narrows `width` values to `words`, with the scale in the element before them. Says whether it
@@ -80,41 +95,51 @@ void narrow_columns(const float* strip, int64_t depth, const float* gains, float
 template <class F>
 CWT_INLINE bool narrow_row(const float* row, int64_t width, const float* gains, int64_t words,
                            float* to) {
-  const auto value = [&](int64_t k, int64_t count) CWT_INLINE_LAMBDA {
-    return F::kScaled || gains ? load(row + k, count) * load(gains + k, count)
-                               : load(row + k, count);
+  const auto for_each_word = [&](auto visit) CWT_INLINE_LAMBDA {
+    const auto read_and_visit = [&](int64_t word, bool whole) CWT_INLINE_LAMBDA {
+      Floats values[F::kGroup];
+      CWT_UNROLL for (int i = 0; i < F::kGroup; ++i) {
+        const int64_t k = word + i * words, left = std::min(width - k, words - word);
+        const int64_t count = whole ? kLanes<float> : std::clamp<int64_t>(left, 0, kLanes<float>);
+        values[i] = load(row + k, count);
+        if (F::kScaled || gains) values[i] *= load(gains + k, count);
+      }
+      visit(word, values);
+    };
+    int64_t word = 0;
+    for (; word + (F::kGroup - 1) * words + kLanes<float> <= width; word += kLanes<float>) {
+      read_and_visit(word, true);
+    }
+    for (; word < words; word += kLanes<float>) read_and_visit(word, false);
   };
+
   float factor = 1;
   if (F::kScaled || gains) {
-    Floats squares{}, largest{};
-    for_each_vector<float>(width, [&](int64_t k, int64_t count) CWT_INLINE_LAMBDA {
-      const Floats x = value(k, count);
-      squares += x * x;
-      largest = larger(largest, magnitude(x));
+    Floats largest{}, squares{}, largest_half{};
+    for_each_word([&](int64_t, Floats(&values)[F::kGroup]) CWT_INLINE_LAMBDA {
+      CWT_UNROLL for (int i = 0; i < F::kGroup; i += 2) {
+        const Floats pair = values[i] * values[i] + values[i + 1] * values[i + 1];
+        squares += pair;
+        largest = larger(largest, larger(magnitude(values[i]), magnitude(values[i + 1])));
+        if constexpr (kBlocked<F>)
+          largest_half = larger(largest_half, reduce<F::kBlock>(pair, std::plus()));
+      }
     });
-    const float total = reduce(squares, std::plus());
+    const auto of_all = [](Floats lanes, auto combine)
+                            CWT_INLINE_LAMBDA { return reduce<kLanes<float>>(lanes, combine)[0]; };
+    const float total = of_all(squares, std::plus());
     if (!(total <= kLargestNarrowedSums * kLargestNarrowedSums)) return false;
     if constexpr (F::kScaled) {
       const float range =
-          (F::kByNorm ? std::sqrt(total) : reduce(largest, larger)) + kSmallestRange;
+          range_for<F>(of_all(largest, larger), total, of_all(largest_half, larger));
       factor = F::kLargest / range;
       to[-1] = range * (1 / F::kLargest);
     }
   }
-  const auto put = [&](int64_t word, auto count_at) CWT_INLINE_LAMBDA {
-    Floats values[F::kGroup];
-    CWT_UNROLL for (int i = 0; i < F::kGroup; ++i) {
-      values[i] = value(word + i * words, count_at(word + i * words)) * factor;
-    }
+  for_each_word([&](int64_t word, Floats(&values)[F::kGroup]) CWT_INLINE_LAMBDA {
+    CWT_UNROLL for (int i = 0; i < F::kGroup; ++i) values[i] *= factor;
     store(to + word, F::template word<true>(values));
-  };
-  int64_t word = 0;
-  for (; word + (F::kGroup - 1) * words + kLanes<float> <= width; word += kLanes<float>) {
-    put(word, [](int64_t) { return kLanes<float>; });
-  }
-  for (; word < words; word += kLanes<float>) {
-    put(word, [&](int64_t k) { return std::clamp<int64_t>(width - k, 0, kLanes<float>); });
-  }
+  });
   return true;
 }
 

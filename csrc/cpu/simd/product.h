@@ -12,9 +12,8 @@ namespace cwt::cpu::CWT_ISA {
 // A tile's sums take three quarters of the registers: 6 rows × 4 vectors, or 6 × 2.
 constexpr int kPanelVectors = kRegisters / 8;
 // Past 8 rows their addresses no longer fit in registers.
-template <class F, int kVectors>
-constexpr int kTileRows = std::min(
-    {8, kRegisters * 3 / 4 / kVectors, (kRegisters - kVectors - 1 - F::kTemporaries) / kVectors});
+template <int kVectors>
+constexpr int kTileRows = std::min(8, kRegisters * 3 / 4 / kVectors);
 // Two FMA units with a latency of four need this many independent sums.
 constexpr int kSumsInFlight = 8;
 // Weights larger than this are unlikely to be in L2 when their turn comes.
@@ -80,10 +79,10 @@ CWT_INLINE void with_constant(int64_t value, Use use) {
 }
 
 // Calls tile(rows, vectors, first_row), the first two as constants, to cover `rows` rows.
-template <class F, class Tile>
+template <class Tile>
 CWT_INLINE void for_each_tile(int64_t rows, int64_t vectors, Tile tile) {
   with_constant<kPanelVectors>(vectors, [&](auto width) CWT_INLINE_LAMBDA {
-    constexpr int kMost = kTileRows<F, decltype(width)::value>;
+    constexpr int kMost = kTileRows<decltype(width)::value>;
     for (int64_t row = 0, height; row < rows; row += height) {
       height = next_piece<kMost>(rows - row);
       with_constant<kMost>(height,
@@ -100,22 +99,28 @@ CWT_INLINE void prefetch(const void* first) {
   }
 }
 
+// Adds left(row, k) × each vector of right(k) to a tile's sums.
+template <class T, class F, int kRows, int kVectors, class Left, class Right>
+CWT_INLINE void add_to_tile(typename F::Sum (&sums)[kRows][kVectors], int64_t k, Left left,
+                            Right right) {
+  Vector<T> columns[kVectors];
+  CWT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right(k) + v * kLanes<T>);
+  CWT_UNROLL for (int row = 0; row < kRows; ++row) {
+    const Vector<T> factor = left(row, k);
+    CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[row][v] = F::add_products(sums[row][v], factor, columns[v]);
+    }
+  }
+}
+
 // finish(row, the sums over k of left(row, k) × each vector of right(k)).
 template <class T, class F, int kRows, int kVectors, class Left, class Right, class Finish>
 CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Finish finish) {
   // A small tile deals k out among copies of its sums, to keep enough in flight.
   constexpr int kCopies = std::min<int>(4, ceil_div(kSumsInFlight, kRows * kVectors));
   typename F::Sum sums[kCopies][kRows][kVectors] = {};
-  const auto add = [&](int copy, int64_t k) CWT_INLINE_LAMBDA {
-    Vector<T> columns[kVectors];
-    CWT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right(k) + v * kLanes<T>);
-    CWT_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Vector<T> factor = left(row, k);
-      CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[copy][row][v] = F::add_products(sums[copy][row][v], factor, columns[v]);
-      }
-    }
-  };
+  const auto add = [&](int copy, int64_t k)
+                       CWT_INLINE_LAMBDA { add_to_tile<T, F>(sums[copy], k, left, right); };
   int64_t k = 0;
   for (; kCopies == 1 && k < ahead.count; ++k) {
     __builtin_prefetch(ahead.first + k * kCacheLine, 0, 2);
@@ -135,13 +140,52 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Fin
   }
 }
 
+// The same a block at a time, each starting from its offset in the footer.
+template <class T, class F, int kRows, int kVectors, class Left, class Right, class Finish>
+  requires kBlocked<F>
+CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Finish finish) {
+  // A large tile needs all the registers for its block.
+  std::conditional_t<(kRows > 2), volatile Words, Words> totals[kRows * kVectors];
+  CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] = Words{};
+  for (int64_t first = 0; first < depth; first += F::kBlock) {
+    const T* offsets = right(depth + kOffsetRows + first / F::kBlock);
+    typename F::Sum sums[kRows][kVectors];
+    CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] = typename F::Sum(load(offsets + i % kVectors * kLanes<T>));
+    }
+    const auto add = [&](int64_t k) CWT_INLINE_LAMBDA {
+      add_to_tile<T, F>(sums, k, left, right);
+      // Or GCC would reorder the whole block's additions, and spill them.
+      CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i)
+          keep_in_register(sums[i / kVectors][i % kVectors]);
+    };
+    if (first < ahead.count) {
+      CWT_UNROLL for (int k = 0; k < F::kBlock; ++k)
+          __builtin_prefetch(ahead.first + (first + k) * kCacheLine, 0, 2);
+    }
+    if (first + F::kBlock <= depth) {
+      CWT_UNROLL for (int k = 0; k < F::kBlock; ++k) add(first + k);
+    } else {
+      _Pragma("GCC unroll 1") for (int64_t k = first; k < depth; ++k) add(k);
+    }
+    CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+      totals[i] = totals[i] + F::widen(sums[i / kVectors][i % kVectors]);
+    }
+  }
+  CWT_UNROLL for (int row = 0; row < kRows; ++row) {
+    Words products[kVectors];
+    CWT_UNROLL for (int v = 0; v < kVectors; ++v) products[v] = totals[row * kVectors + v];
+    finish(row, products);
+  }
+}
+
 // A narrowed panel's products as floats, with the bias. Its footer's rows are `stride` apart.
 template <class F>
-CWT_INLINE Floats with_footer(typename F::Sum products, const float* row, const float* footer,
+CWT_INLINE Floats with_footer(auto products, const float* row, const float* footer,
                               int64_t stride) {
   const Floats bias = load(footer + kBiasRow * stride);
   if constexpr (F::kScaled) {
-    if (F::kSourceOffset) products -= Words(load(footer + kOffsetRow * stride));
+    if (F::kSourceOffset && !kBlocked<F>) products += Words(load(footer + kOffsetRows * stride));
     const Floats total = __builtin_convertvector(Vector<int32_t>(products), Floats);
     return total * load(footer + kScaleRow * stride) * row[-1] + bias;
   } else {
@@ -165,7 +209,7 @@ __attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Li
           CWT_INLINE_LAMBDA { return load_repeated<kFold>(rows[row] + k * kFold); },
       [&](int64_t k) CWT_INLINE_LAMBDA { return panel + k * kVectors * kLanes<T>; },
       // Row by row, so that two links may add to the same sum.
-      [&](int row, const typename F::Sum* products) CWT_INLINE_LAMBDA {
+      [&](int row, const auto* products) CWT_INLINE_LAMBDA {
         const T* addend = sums + links.addend[first + row];
         T* sum = sums + links.sum[first + row];
         Vector<T> padded[kSums * kFold] = {};
@@ -196,14 +240,14 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
     return panels[backwards ? panels.count - 1 - index : index];
   };
   const int64_t folds = ceil_div(depth, kFold);
-  depth = folds * kFold + (kFooter ? kFooterRows : 0);
+  depth = kFooter ? depth_with_footer(folds, F::kBlock) : folds * kFold;
   const bool cached = depth * columns.size() * int64_t{sizeof(T)} <= kCachedBytes;
   for (int64_t index = 0; index < panels.count; ++index) {
     const auto panel = nth(index), next = nth(index + 1);
     Lines next_weights;
     if (!cached && index + 1 < panels.count)
       next_weights = Lines::of(weights + next.column * depth, next.width() * depth);
-    for_each_tile<F>(
+    for_each_tile(
         links.count, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
           multiply_tile<T, F, kFooter, kFold, rows, vectors>(
               arena, arena + panel.column, links, first, weights + panel.column * depth, folds,
@@ -221,7 +265,7 @@ __attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, con
       [&](int row, int64_t k)
           CWT_INLINE_LAMBDA { return load_repeated<1>(sources + links.source[k] + row); },
       [&](int64_t k) CWT_INLINE_LAMBDA { return d_sums + links.sum[k]; },
-      [&](int row, const typename F::Sum* products) CWT_INLINE_LAMBDA {
+      [&](int row, const auto* products) CWT_INLINE_LAMBDA {
         CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
           T* total = d_panel + (row * kVectors + v) * kLanes<T>;
           store(total, load(total) + products[v]);
@@ -240,7 +284,7 @@ void add_outer_products(const T* arena, const T* d_arena, const Links& links, T*
     for (int64_t k = 0, count; k < links.count; k += count) {
       count = next_piece<kOuterRows>(links.count - k);
       const Links some{links.source + k, links.addend + k, links.sum + k, count};
-      for_each_tile<F>(
+      for_each_tile(
           depth, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
             outer_tile<T, F, rows, vectors>(arena + first, d_arena + panel.column, some,
                                             d_panel + first * panel.width(), lookahead.take(count));

@@ -2,7 +2,6 @@
 // Everything under simd/ is compiled once for each instruction set, in the namespace CWT_ISA.
 #pragma once
 
-#include <bit>
 #include <concepts>
 #include <cstdint>
 #include <cstring>
@@ -46,9 +45,12 @@ using Bits = Vector<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
 template <class T>
 constexpr int64_t kLanes = kVectorBytes / sizeof(T);
 
+// With no arithmetic, since the bits may be a narrow format's.
 template <class T>
 CWT_INLINE Vector<T> splat(T value) {
-  return value - Vector<T>{};
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) CWT_INLINE_LAMBDA {
+    return Vector<T>{(void(kLane), value)...};
+  }(std::make_index_sequence<kLanes<T>>());
 }
 
 template <std::floating_point T>
@@ -59,6 +61,14 @@ CWT_INLINE Vector<T> load(const T* from) {
 template <std::floating_point T>
 CWT_INLINE void store(T* to, Vector<T> value) {
   *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = value;
+}
+
+// Hides a value from the optimiser. Tests emulate vectors wider than their processor's registers.
+template <class V>
+CWT_INLINE void keep_in_register([[maybe_unused]] V& value) {
+#ifdef __FMA__
+  asm("" : "+v"(value));
+#endif
 }
 
 // kCount elements, over and over. It is 1, or else a quarter of a vector.
@@ -72,8 +82,7 @@ CWT_INLINE Vector<T> load_repeated(const T* from) {
     return Vector<T>(_mm256_broadcast_sd((const double*)from));
 #endif
   }
-  // By its bits, as they may be a narrow format's.
-  return Vector<T>(Bits<T>{} + std::bit_cast<Element<Bits<T>>>(*from));
+  return splat(*from);
 }
 
 // These touch only the first `count` lanes' memory. The other lanes load as zero.
@@ -182,12 +191,12 @@ CWT_INLINE V alternate_lanes(V a, V b) {
   return shuffle(a, b, [](size_t lane) { return 2 * lane + kFirst; });
 }
 
-// Combines all the lanes, in pairs.
-template <class V, class Combine, int kStep = kLanes<Element<V>> / 2>
-CWT_INLINE Element<V> reduce(V value, Combine combine) {
-  value = combine(value, shuffle(value, value, [](size_t lane) { return lane ^ kStep; }));
-  if constexpr (kStep > 1) return reduce<V, Combine, kStep / 2>(value, combine);
-  return value[0];
+// Combines each kCount adjacent lanes, and leaves the result in all of them.
+template <int kCount, class V, class Combine>
+CWT_INLINE V reduce(V value, Combine combine) {
+  value = combine(value, shuffle(value, value, [](size_t lane) { return lane ^ kCount / 2; }));
+  if constexpr (kCount > 2) return reduce<kCount / 2>(value, combine);
+  return value;
 }
 
 // Afterwards `rows`, read end to end, holds one column after another.

@@ -46,7 +46,7 @@ class TermWeights {
   // The same in a narrow format, by way of `workspace`. The gains may be absent.
   template <class F>
   void pack_narrow(Strips strips, const T* gains, T* workspace, T* packed) const {
-    const int64_t bias_row = term_.packed_depth - kFooterRows + kBiasRow;
+    const int64_t bias_row = ceil_div(term_.width, F::kGroup) + kBiasRow;
     for_each_strip(strips, term_.packed_depth,
                    [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
                      transpose_strip(rows, workspace, kWidth);
