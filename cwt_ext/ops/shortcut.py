@@ -6,7 +6,6 @@ converted or to get its error.
 """
 
 from collections.abc import Sequence
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -14,9 +13,11 @@ import torch
 from torch import Tensor
 
 from cwt_ext._torch_compat import dispatch_modes, in_transform, is_tracing
-from cwt_ext.backends.native import autograd, kernels_for
+from cwt_ext.backends import native
+from cwt_ext.backends.native import autograd
 from cwt_ext.backends.types import IN_MEMORY, Call, LayerConfig
 
+_CPU = torch.device("cpu")
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -30,7 +31,10 @@ def run(
     clock: int,
 ) -> tuple[Tensor, Tensor, Any] | None:
     """Return the output, h and c, or None if the call is not plain. Not for code under Dynamo."""
-    if type(input) is not Tensor or not input.is_cpu or (kernels := _cpu_kernels()) is None:
+    if type(input) is not Tensor or not input.is_cpu:
+        return None
+    kernels: Any = native.kernels_for(_CPU)
+    if type(kernels) is str:
         return None
     operands = [input] if h is None else [input, h] if c is None else [input, h, c]
     if (frozen := layer._frozen) is not None:
@@ -62,9 +66,3 @@ def run(
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         return None
     return result if x is input else (result[0].transpose(0, 1), *result[1:])
-
-
-@cache
-def _cpu_kernels() -> Any:
-    kernels = kernels_for(torch.device("cpu"))
-    return None if isinstance(kernels, str) else kernels

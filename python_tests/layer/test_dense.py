@@ -161,7 +161,7 @@ def test_optimisers_hooks_and_state_dicts_made_before_still_serve(kernel_calls):
         model(x).square().sum().backward()
         optimiser.step()
     assert_same(ours.state_dict(), theirs.state_dict())
-    assert (len(seen), kernel_calls.call_count) == (2, 4)
+    assert (len(seen), kernel_calls.call_count) == (2, 2)
 
 
 @pytest.mark.parametrize("first", [False, True])

@@ -13,14 +13,12 @@ def arguments(call: Call) -> tuple[Any, ...]:
     """Return what a `Problem` is built from, after its config."""
     config, input, batch_sizes, h0, c0, weights, clock = call
     # The modules see memory alone, and so not torch's lazy negation.
-    if any(map(Tensor.is_neg, weights)) or not all(map(Tensor.is_contiguous, weights)):
-        weights = [weight.resolve_neg().contiguous() for weight in weights]
     return (
         input.resolve_neg(),
         batch_sizes,
         None if h0 is None else h0.resolve_neg(),
         None if c0 is None else c0.resolve_neg(),
-        weights,
+        [weight.resolve_neg().contiguous() for weight in weights],
         config.directions,
         clock,
     )
