@@ -104,9 +104,13 @@ def _take_shortcut(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | N
         h, c = hx
     else:
         return None
-    weights = rnn_weights(layer) if layer._frozen is None else ()
-    if layer.proj_size or (weights and weights[0].dtype == torch.bfloat16 and has_amx()):
+    if layer.proj_size:
         return None
+    weights = rnn_weights(layer) if layer._frozen is None else ()
+    if layer.mode == "GRU" and torch.is_autocast_enabled("cpu"):
+        return None  # for `_stays_in_float32` to decide
+    if has_amx() and weights and (autocast_dtype(weights[0]) or weights[0].dtype) not in _DTYPES:
+        return None  # and this for `_takes_dtype`
     config = _cached_config(layer.mode, layer.hidden_size, layer.bias, layer.bidirectional)
     result = shortcut.run(layer, config, input, h, c, weights, 0)
     return result and (result[0], result[1:] if is_lstm else result[1])

@@ -18,6 +18,7 @@ from cwt_ext.backends.native import autograd
 from cwt_ext.backends.types import IN_MEMORY, Call, LayerConfig
 
 _CPU = torch.device("cpu")
+_LOWERED = (torch.float32, torch.bfloat16)
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -46,12 +47,16 @@ def run(
         packed = None
     if not IN_MEMORY.issuperset(map(type, operands)):
         return None
-    if in_transform() or dispatch_modes() or is_tracing() or torch.is_autocast_enabled("cpu"):
+    if in_transform() or dispatch_modes() or is_tracing():
         return None
     try:
-        # The kernels take float32 beside bfloat16, which only autocast should.
-        if input.dtype is torch.bfloat16 and any(t.dtype != input.dtype for t in operands):
-            return None
+        if torch.is_autocast_enabled("cpu"):
+            lowers = torch.get_autocast_dtype("cpu") is torch.bfloat16 and input.dtype in _LOWERED
+            if not lowers or frozen is not None:
+                return None
+            input = input.bfloat16()
+        elif input.dtype is torch.bfloat16 and any(t.dtype != input.dtype for t in operands):
+            return None  # the kernels take float32 beside bfloat16, which only autocast should
         x = input.transpose(0, 1) if layer.batch_first else input
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, operands)):
             if frozen is not None:

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from kernel_checks import assert_near
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -33,6 +34,30 @@ def test_weights_reach_the_kernels_unconverted(kernel_dtypes, dtype):
     assert kernel_dtypes == [(torch.bfloat16, dtype)]
     assert output.dtype == torch.bfloat16
     assert input.grad.dtype == layer.weight_hh_l0.grad.dtype == dtype
+
+
+def test_float32_beside_bfloat16_is_refused_without_autocast():
+    layer, input = CWTLSTM(3, 8, periods=(1,)), torch.randn(4, 2, 3).bfloat16()
+    with pytest.raises(ValueError, match="does not match weight dtype"):
+        layer(input)
+    with pytest.raises(RuntimeError, match="h0 has dtype"):
+        layer.bfloat16()(input, torch.zeros(2, 1, 2, 8).unbind())
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_stack_under_autocast_is_near_float32(packed):
+    torch.manual_seed(0)
+    layer, input = CWTLSTM(40, 96, 3, bidirectional=True), torch.randn(8, 3, 40)
+    input = pack_padded_sequence(input, [8, 5, 2]) if packed else input
+    state = torch.randn(2, 6, 3, 96).requires_grad_()
+
+    def results(autocast):
+        with torch.autocast("cpu", enabled=autocast):
+            output = layer(input, state.unbind())[0]
+        output = (output.data if packed else output).float()
+        return output, *torch.autograd.grad(output.square().sum(), [state, *layer.parameters()])
+
+    assert_near(results(True), results(False), 0.02)
 
 
 def test_second_derivatives_under_autocast():

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <concepts>
 
 #include "cpu/simd/vector.h"
 

@@ -2,7 +2,6 @@
 // Everything under simd/ is compiled once for each instruction set, in the namespace CWT_ISA.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -31,7 +30,11 @@ constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
 template <class T>
-struct VectorOf {
+struct VectorOf {};
+
+template <class T>
+  requires std::is_arithmetic_v<T>
+struct VectorOf<T> {
   typedef T Type __attribute__((vector_size(kVectorBytes)));
   typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
 };
@@ -53,12 +56,12 @@ CWT_INLINE Vector<T> splat(T value) {
   }(std::make_index_sequence<kLanes<T>>());
 }
 
-template <std::floating_point T>
+template <class T>
 CWT_INLINE Vector<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::Unaligned*>(from);
 }
 
-template <std::floating_point T>
+template <class T>
 CWT_INLINE void store(T* to, Vector<T> value) {
   *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = value;
 }
@@ -128,12 +131,12 @@ CWT_INLINE void store_first(T* to, Vector<T> value, int64_t count) {
 }
 #endif
 
-template <std::floating_point T>
+template <class T>
 CWT_INLINE Vector<T> load(const T* from, int64_t count) {
   return count == kLanes<T> ? load(from) : load_first(from, count);
 }
 
-template <std::floating_point T>
+template <class T>
 CWT_INLINE void store(T* to, Vector<T> value, int64_t count) {
   count == kLanes<T> ? store(to, value) : store_first(to, value, count);
 }
