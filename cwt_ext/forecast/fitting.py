@@ -111,8 +111,10 @@ def fit_table(
     learnt = data.learnable(parts < TEST, settings.origin_time)
     data.measure(parts < TEST)
     calibration = _calibrate(model, plan, forecast, settings)
-    # With the choices made and the intervals measured, the validation rows can teach too.
-    train_further(model, data, learnt, None, run)
+    # With the choices made and the intervals measured, the validation rows can teach too. A bare
+    # model is for reproducing studies, which learn from the training rows alone.
+    if settings.linear:
+        train_further(model, data, learnt, None, run)
 
     summary = {
         "split": _describe_split(table, parts),
