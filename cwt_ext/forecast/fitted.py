@@ -1,12 +1,25 @@
-"""What a fit leaves behind."""
+"""What a fit leaves behind, and its saved form."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, Self, get_args, get_origin, get_type_hints
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
 
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.schema import Schema
 from cwt_ext.forecast.evaluation.intervals import Calibration
-from cwt_ext.forecast.models import Model
+from cwt_ext.forecast.models import Model, model_class
+from cwt_ext.forecast.settings import Settings
+from cwt_ext.forecast.training.state import Epoch
+from cwt_ext.tables import Spec
+
+_hints = cache(get_type_hints)
 
 
 @dataclass
@@ -17,3 +30,82 @@ class Fitted:
     seen: TrainingCutoff  # of the rows that any part has learnt from
     trained: TrainingCutoff  # of those that the weights have learnt from
     summary: dict[str, Any]  # plain JSON: the split, the error on validation rows, the last update
+
+    def to_saved(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        description = {
+            "schema": asdict(self.schema),
+            "summary": self.summary,
+            "choices": self.model.choices,
+            "history": [asdict(epoch) for epoch in self.model.history],
+            "seen": asdict(self.seen),
+            "trained": asdict(self.trained),
+        }
+        tensors = {f"model.{name}": value for name, value in self.model.tensors().items()}
+        for name, values in asdict(self.calibration).items():
+            tensors[f"calibration.{name}"] = torch.from_numpy(values)
+        return description, tensors
+
+    @classmethod
+    def from_saved(
+        cls, saved: dict[str, Any], tensors: dict[str, Tensor], settings: Settings
+    ) -> Self:
+        """Parts that do not fit together raise here, and not in some later forecast."""
+
+        def section(prefix: str) -> dict[str, Tensor]:
+            return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+
+        schema = Schema.from_json(saved["schema"])
+        seen, trained = (TrainingCutoff(**saved[name]) for name in ("seen", "trained"))
+        history = [Epoch(**epoch) for epoch in saved["history"]]
+        calibration = Calibration(**{n: t.numpy() for n, t in section("calibration.").items()})
+        for part in (schema, seen, trained, *history):
+            _require(
+                _conforms(part, type(part)), f"a value in {type(part).__name__} has another type"
+            )
+        for cutoff in (seen, trained):
+            pd.Timestamp(cutoff.until or 0)
+        _require_sizes(schema, calibration, settings)
+
+        model = model_class(settings.model)(settings, schema.layout)
+        model.history = history
+        model.restore(section("model."), saved["choices"])
+        return cls(schema, model, calibration, seen, trained, dict(saved["summary"]))
+
+
+def _require_sizes(schema: Schema, calibration: Calibration, settings: Settings) -> None:
+    _require(schema.horizon == settings.horizon and schema.season > 0, "the task has other sizes")
+    for column in schema.targets + schema.past + schema.known:
+        if not column.categories:
+            whole = len(column.centre) == len(column.scale) == len(schema.series)
+            _require(whole and min(column.scale) > 0, f"{column.name!r} lacks a scale")
+    targets = len(schema.targets)
+    shapes = [(len(settings.intervals), schema.layout.steps, targets), (targets,), ()]
+    for values, shape in zip(vars(calibration).values(), shapes, strict=True):
+        _require(values.shape == shape and np.isfinite(values).all(), "the intervals are unusable")
+
+
+def _require(holds: object, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def _conforms(value: Any, kind: Any) -> bool:
+    """Whether a value made from JSON is of its annotated type."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return any(_conforms(value, part) for part in parts)
+    if origin is dict:
+        return isinstance(value, dict) and all(_conforms(v, parts[1]) for v in value.values())
+    if origin is list:
+        return isinstance(value, list) and all(_conforms(item, parts[0]) for item in value)
+    if origin is tuple:
+        return (
+            isinstance(value, list)
+            and len(value) == len(parts)
+            and all(map(_conforms, value, parts))
+        )
+    if kind is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    if isinstance(value, kind) and is_dataclass(value) and kind is not Spec:
+        return all(_conforms(getattr(value, name), each) for name, each in _hints(kind).items())
+    return isinstance(value, kind)

@@ -9,19 +9,16 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast import storage
-from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.future import extend, padded
-from cwt_ext.forecast.data.schema import Roles, Schema, require_columns
+from cwt_ext.forecast.data.schema import Roles, require_columns
 from cwt_ext.forecast.evaluation.drift import drift
 from cwt_ext.forecast.evaluation.drivers import find_drivers
 from cwt_ext.forecast.evaluation.flags import warn
 from cwt_ext.forecast.evaluation.frames import forecast_frame, require_room
-from cwt_ext.forecast.evaluation.intervals import Calibration
 from cwt_ext.forecast.evaluation.lab import Correction, place_samples
 from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios, point_forecast
 from cwt_ext.forecast.evaluation.scores import score
@@ -30,7 +27,7 @@ from cwt_ext.forecast.fitting import fit_table
 from cwt_ext.forecast.migrations import migrate
 from cwt_ext.forecast.models import model_class
 from cwt_ext.forecast.settings import Settings
-from cwt_ext.forecast.training.loop import Epoch, EpochCallback
+from cwt_ext.forecast.training.loop import EpochCallback
 from cwt_ext.forecast.training.run import TrainingRun
 from cwt_ext.forecast.updating import updated
 from cwt_ext.tables import Source, Table, as_table
@@ -204,19 +201,8 @@ class Forecaster:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model into `folder`. One that is already there stays, unless `overwrite`."""
-        fitted = self.fitted
-        description = {
-            "settings": asdict(self.settings),
-            "schema": asdict(fitted.schema),
-            "summary": fitted.summary,
-            "choices": fitted.model.choices,
-            "history": [asdict(epoch) for epoch in fitted.model.history],
-            "seen": asdict(fitted.seen),
-            "trained": asdict(fitted.trained),
-        }
-        tensors = {f"model.{name}": value for name, value in fitted.model.tensors().items()}
-        for name, values in asdict(fitted.calibration).items():
-            tensors[f"calibration.{name}"] = torch.from_numpy(values)
+        description, tensors = self.fitted.to_saved()
+        description = {"settings": asdict(self.settings), **description}
         storage.write_model(Path(folder).expanduser(), description, tensors, overwrite)
 
     @classmethod
@@ -224,20 +210,10 @@ class Forecaster:
         """Read a saved model onto `device`, wherever it was trained."""
         folder = Path(folder).expanduser()
         saved, tensors = storage.read_model(folder)
-
-        def section(prefix: str) -> dict[str, torch.Tensor]:
-            return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-
         try:
             migrate(saved, tensors)
             forecaster = cls(**saved["settings"] | {"device": device})
-            schema = Schema.from_json(saved["schema"])
-            model = model_class(forecaster.settings.model)(forecaster.settings, schema.layout)
-            model.history = [Epoch(**epoch) for epoch in saved["history"]]
-            model.restore(section("model."), saved["choices"])
-            calibration = Calibration(**{n: t.numpy() for n, t in section("calibration.").items()})
-            seen, trained = (TrainingCutoff(**saved[name]) for name in ("seen", "trained"))
-            forecaster._fitted = Fitted(schema, model, calibration, seen, trained, saved["summary"])
+            forecaster._fitted = Fitted.from_saved(saved, tensors, forecaster.settings)
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:

@@ -169,6 +169,12 @@ def test_parts_that_do_not_fit_are_refused_even_with_a_right_checksum(folder):
     wider = json.loads(json.dumps(description))
     wider["settings"]["hidden"] += 3
     cases += [(wider, tensors)]
+    for name, value in {"scale": [], "centre": ["x"], "closed": 3, "profile": {"low": 0}}.items():
+        changed = json.loads(json.dumps(description))
+        changed["schema"]["past"][0][name] = value
+        cases += [(changed, tensors)]
+    widths = tensors["calibration.widths"]
+    cases += [(description, tensors | {"calibration.widths": w}) for w in (widths[0], widths / 0)]
     cases += [(description, {n: t for n, t in tensors.items() if n != lost}) for lost in tensors]
     for case in cases:
         storage.write_model(folder, *case, overwrite=True)
