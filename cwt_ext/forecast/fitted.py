@@ -108,4 +108,4 @@ def _conforms(value: Any, kind: Any) -> bool:
         return isinstance(value, int | float) and math.isfinite(value)
     if isinstance(value, kind) and is_dataclass(value) and kind is not Spec:
         return all(_conforms(getattr(value, name), each) for name, each in _hints(kind).items())
-    return isinstance(value, kind)
+    return isinstance(value, int if kind is bool else kind)

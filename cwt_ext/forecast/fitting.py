@@ -102,7 +102,8 @@ def fit_table(
     data, parts, schema = plan.data, plan.parts, plan.data.schema
     model = model_class(settings.model)(settings, schema.layout)
     run.begin(table, settings, **roles._asdict())
-    model.fit(Task(data.windows, *map(data.tensor, (plan.train, plan.validation)), progress, run))
+    train, validation = data.tensor(plan.train), data.tensor(plan.validation)
+    model.fit(Task(data.windows, train, validation, progress, run))
     _follow_rank_zero(model, run.ranks)
 
     forecast = point_forecast(model, plan.calibrating, plan.checked)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Description, Tensors = dict[str, Any], dict[str, Tensor]
+Description = dict[str, Any]
+Tensors = dict[str, Tensor]
 
 _RENAMED = {
     "calibration.usual_restlessness": "calibration.usual_volatility",
@@ -72,9 +73,8 @@ def _profiles_from_extremes(schema: Description, tensors: Tensors) -> None:
     for column in schema["targets"] + schema["past"] + schema["known"]:
         del column["stops_at_zero"]
     channel = 0
-    for column in (
-        (schema["targets"] if schema["horizon"] else []) + schema["past"] + schema["known"]
-    ):
+    own = schema["targets"] if schema["horizon"] else []
+    for column in own + schema["past"] + schema["known"]:
         jump, span, low, high = 8.0, 12.0, -5.0, 5.0  # in standard deviations
         if extremes:
             jump, span = extremes["reach"][channel][:2]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,10 +57,11 @@ class Dataset:
         arrays = (inputs, self._scaled(self.actual), np.nan_to_num(self._scaled(self.latest)))
         zero, size = -self._centre / self._scale, self._scale / self._scale.max(axis=0)
         units = (values.astype(np.float32)[self._scaler] for values in (zero, size))
-        self.windows = Windows(
-            schema.layout,
-            *(torch.from_numpy(a).to(device) for a in (*arrays, self.start, earliest, *units)),
-        )
+        tensors: list[Any] = [
+            torch.from_numpy(values).to(device)
+            for values in (*arrays, self.start, earliest, *units)
+        ]
+        self.windows = Windows(schema.layout, *tensors)
 
     def origins(self, rows: np.ndarray) -> np.ndarray:
         """Every origin with a window behind it, whose horizon lies in `rows` and has a reading."""

@@ -118,7 +118,8 @@ def _without_spikes(values: np.ndarray, before: np.ndarray) -> np.ndarray:
 
 
 def _spreads(values: np.ndarray, start: np.ndarray) -> list[float]:
-    spreads, lag, enough = [], 1, np.count_nonzero(~np.isnan(values)) / 2
+    spreads: list[float] = []
+    lag, enough = 1, np.count_nonzero(~np.isnan(values)) / 2
     while True:
         squares = np.square(values[lag:] - values[:-lag])[start[lag:] == start[:-lag]]
         squares = squares[~np.isnan(squares)]

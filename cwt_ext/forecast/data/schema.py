@@ -48,8 +48,10 @@ class Column:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Column":
-        profile = saved.get("profile")
-        return cls(**saved | {"profile": profile and Profile(**profile)})
+        column = cls(**saved)
+        if saved.get("profile") is not None:
+            column.profile = Profile(**saved["profile"])
+        return column
 
     @property
     def width(self) -> int:
@@ -78,7 +80,7 @@ class Schema:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
-        fields = dict(saved, reading=Spec.from_json(saved["reading"]))
+        fields: dict[str, Any] = dict(saved, reading=Spec.from_json(saved["reading"]))
         for role in ("targets", "past", "known"):
             fields[role] = [Column.from_json(column) for column in saved[role]]
         return cls(**fields)

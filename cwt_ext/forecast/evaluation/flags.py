@@ -1,6 +1,7 @@
 """Flags as a column, and as a warning."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ _MOST_NAMED = 6
 _UNFLAGGED = pd.CategoricalDtype(pd.Index([""]))
 
 
-def flag_labels(flags: dict[str, np.ndarray], origins: int) -> pd.Categorical:
+def flag_labels(flags: dict[str, np.ndarray], origins: int) -> "pd.Categorical[Any]":
     """For each origin, its flags joined by `;`, or an empty text."""
     if not flags:
         return pd.Categorical.from_codes(np.zeros(origins, np.int8), dtype=_UNFLAGGED)
@@ -29,7 +30,8 @@ def flag_labels(flags: dict[str, np.ndarray], origins: int) -> pd.Categorical:
     sets, numbers = np.unique(marks[flagged], axis=0, return_inverse=True)
     codes = np.zeros(origins, int)
     codes[flagged] = numbers.ravel() + 1
-    return pd.Categorical.from_codes(codes, pd.Index(["", *(";".join(names[s]) for s in sets)]))
+    labels = pd.Index(["", *(";".join(names[each]) for each in sets)])
+    return pd.Categorical.from_codes(codes, dtype=pd.CategoricalDtype(labels))
 
 
 def warn(data: Dataset, flags: dict[str, np.ndarray], remarks: list[str]) -> None:

@@ -57,7 +57,7 @@ class Scenarios:
         for finding in self._findings:
             if finding.shift is not None and finding.role != "known":
                 distrusted |= finding.shift.applies[origins]
-            if finding.role == "past" and finding.held is not None:
+            if finding.role == "past" and finding.faulty is not None:
                 differs |= self._may_be_wrong(finding)
                 distrusted |= self._holds(finding, finding.faulty)
         self._confirmed = self._foreseen() if distrusted.any() else distrusted
@@ -73,7 +73,8 @@ class Scenarios:
         """`half_widths`, (levels, origins, steps, targets), are those for ordinary windows."""
         data, origins = self._data, self._origins
         low = high = self.forecast
-        variance, flags = 0.0, {}
+        variance = np.zeros(0)
+        flags: dict[str, np.ndarray] = {}
         if self._findings:
             low, high, variance = low.copy(), high.copy(), np.zeros_like(low)
             for among, other in self._alternatives():
