@@ -8,6 +8,7 @@ from cwt_ext.forecast.data.rows import rolling_span
 from cwt_ext.forecast.data.trace import Trace
 
 GLITCH = 50.0  # standard deviations
+_PAIRS = 50_000  # of rows, which are plenty for a mean square
 _RISES_OF_A_METER = 100
 _ROWS_FOR_A_RECORD = 500
 
@@ -120,10 +121,12 @@ def _without_spikes(values: np.ndarray, before: np.ndarray) -> np.ndarray:
 def _spreads(values: np.ndarray, start: np.ndarray) -> list[float]:
     spreads: list[float] = []
     lag, enough = 1, np.count_nonzero(~np.isnan(values)) / 2
+    stride = len(values) // _PAIRS * 2 + 1
     while True:
-        squares = np.square(values[lag:] - values[:-lag])[start[lag:] == start[:-lag]]
+        later, earlier = slice(lag, None, stride), slice(None, -lag, stride)
+        squares = np.square(values[later] - values[earlier])[start[later] == start[earlier]]
         squares = squares[~np.isnan(squares)]
-        if len(squares) <= enough:
+        if len(squares) * stride <= enough:
             return np.maximum.accumulate(spreads or [1.0]).tolist()
         spreads.append(np.sqrt(squares.mean()))
         lag *= 2

@@ -78,6 +78,7 @@ class Windows:
     size: Tensor  # (rows, targets), the scale of the series, relative to the largest
     last_jump: Tensor | None = None  # (rows,), of a target; the input check sets it
     edits: Mapping[int, Edit] | None = None  # by channel; the input check sets them
+    memo: "Memo | None" = None  # shared by windows whose edits of the targets are the same
 
     def __post_init__(self) -> None:
         layout = self.layout
@@ -121,6 +122,18 @@ class Windows:
         rows = origins + torch.arange(1 - length, 1, device=self.device)[:, None]
         return self.edited(_take(self.inputs[:, : self.layout.own], rows), rows, origins)
 
+    def from_own_past(
+        self, forecast: Callable[["Windows", Tensor], Tensor], origins: Tensor
+    ) -> Tensor:
+        """A `forecast` that reads only the targets, and so need not be made again for each edit."""
+        if (memo := self.memo) is None:
+            return forecast(self, origins)
+        if len(new := origins[~torch.isin(origins, memo.origins.to(origins))]):
+            values = forecast(self, new)
+            memo.origins, order = torch.cat([memo.origins.to(new), new]).sort()
+            memo.values = torch.cat([memo.values.to(values), values])[order]
+        return memo.values[torch.searchsorted(memo.origins, origins.contiguous())]
+
     def actual(self, origins: Tensor) -> Tensor:
         """What happened: (origins, steps, targets), NaN where there is no reading."""
         return _take(self.targets, origins[:, None] + self._leads)
@@ -149,6 +162,13 @@ class Windows:
         layout = self.layout
         values = (layout.window + layout.steps) * max(layout.channels + layout.targets, 64)
         yield from origins.split(max(16, _VALUES_PER_CHUNK // values))
+
+
+class Memo:
+    """Forecasts that have been made, in the order of their origins."""
+
+    def __init__(self) -> None:
+        self.origins, self.values = torch.zeros(0), torch.zeros(0)
 
 
 def spread_out(origins: Tensor, limit: int) -> Tensor:

@@ -16,7 +16,7 @@ from cwt_ext.forecast.data.bounds import bounded
 from cwt_ext.forecast.data.check import Finding
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.rows import count_marked, last_marked
-from cwt_ext.forecast.data.windows import Edit
+from cwt_ext.forecast.data.windows import Edit, Memo
 from cwt_ext.forecast.models import Model
 
 _OVERSHOOT = 0.5  # a model answers too weakly to what it has never seen
@@ -51,6 +51,9 @@ class Scenarios:
         self._first = np.maximum(origins - data.schema.window + 1, data.start[origins])
         self._findings = data.findings.columns
         self._repairs = {f.channel: _repair(f) for f in self._findings if _is_repaired(f)}
+        self._memos = (
+            {(): Memo(), self._of_targets(self._repairs): Memo()} if self._findings else {}
+        )
 
         self._believed = self._repaired = self._run(origins)
         differs, distrusted = np.zeros((2, len(origins)), bool)
@@ -99,12 +102,16 @@ class Scenarios:
 
     def _run(self, origins: np.ndarray, edits: Edits | None = None) -> np.ndarray:
         data = self._data
-        windows = replace(data.windows, edits=edits) if edits else data.windows
+        windows = replace(data.windows, edits=edits, memo=self._memos.get(self._of_targets(edits)))
         forecast = data.unscaled(self._model.predict(windows, data.tensor(origins)), origins)
         if not np.isfinite(forecast).all():
             time = data.times[origins[~np.isfinite(forecast).all(axis=(1, 2))][0]]
             raise InputError(f"the forecast from {time} is not finite; check its window")
         return forecast if self._bias is None else forecast + self._bias[origins, None]
+
+    def _of_targets(self, edits: Edits | None) -> tuple[Edit, ...]:
+        own = self._data.schema.layout.own
+        return tuple(edit for channel, edit in (edits or {}).items() if channel < own)
 
     def _run_repaired(self, origins: np.ndarray, edits: Edits | None = None) -> np.ndarray:
         """The model forecasts from a target's level before its jumps, which are added after."""

@@ -152,7 +152,7 @@ class Linear(TorchModel):
     def _structural(self, windows: Windows, origins: Tensor) -> Precomputed | None:
         if not len(self.structural.candidates):
             return None
-        return Precomputed(windows, origins, self.structural(windows, origins))
+        return Precomputed(windows, origins, windows.from_own_past(self.structural, origins))
 
     def _learn(self, task: Task, learn: Callable[[Chain, Task, Precomputed | None], None]) -> None:
         windows, train = task.windows, spread_out(task.train, _MOST_TRAINING_WINDOWS)
