@@ -91,7 +91,7 @@ struct Tasks : Task<Jobs>... {};
 
 // Without a stated number of resident blocks, ptxas spills to reach one of its own choosing.
 template <class T, class... Jobs>
-__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == sizeof(float) ? 3 : 1)
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == sizeof(float) ? 2 : 1)
     elementwise_kernel(const __grid_constant__ Layout<T> layout,
                        const __grid_constant__ Tasks<Jobs...> tasks) {
   (static_cast<const Task<Jobs>&>(tasks).run(layout), ...);

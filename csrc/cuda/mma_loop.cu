@@ -39,7 +39,7 @@ struct alignas(8) Pair {
 struct Sums {
   float values[2][4];
 
-  CWT_DEVICE float& at(int run, int row) { return values[run / 2][run % 2 * 2 + row]; }
+  [[maybe_unused]] CWT_DEVICE float& at(int run, int row) { return values[run / 2][run % 2 * 2 + row]; }
 };
 
 template <class Item>
@@ -70,6 +70,29 @@ struct WarpSeat {
       taken[i] = unit < loop.bands[0].units && row + i < loop.layout.batch;
       firings[i] = taken[i] ? loop.firings(row + i) : 0;
     }
+  }
+};
+
+// Gives a thread's buffer row for one firing after another. A cluster's barrier empties the L1
+// cache, so the table of rows is read a firing early.
+class RowCursor {
+ public:
+  CWT_DEVICE RowCursor(const Loop<float>& loop, int firing, int firings) : loop_(loop) {
+    look_up(firing, firings);
+  }
+
+  CWT_DEVICE int take(int row, int next_firing, int firings) {
+    const int taken = first_row_ + row;
+    look_up(next_firing, firings);
+    return taken;
+  }
+
+ private:
+  const Loop<float>& loop_;
+  int first_row_ = 0;
+
+  CWT_DEVICE void look_up(int firing, int firings) {
+    if (among(firing, firings)) first_row_ = loop_.buffer_row(firing, 0);
   }
 };
 
@@ -191,8 +214,9 @@ CWT_DEVICE void loop_forward(const Loop<float>& loop) {
   // Loaded a firing ahead, so that global memory does not hold up the loop.
   Quad<float> next_sums[2] = {};
   int next_row = 0;
+  RowCursor cursor(loop, walk.firing, seat.firings[0]);
   const auto prefetch = [&](int firing) {
-    if (among(firing, seat.firings[0])) next_row = loop.buffer_row(firing, seat.row);
+    next_row = cursor.take(seat.row, firing + walk.way, seat.firings[0]);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (among(firing, seat.firings[i])) next_sums[i] = cells.bulk_sums(next_row + i, seat.unit);
@@ -291,8 +315,9 @@ CWT_DEVICE void loop_backward(const Loop<float>& loop) {
   Cells<float>::Saved next[2] = {};
   float next_dh[2] = {};
   int row = 0;
+  RowCursor cursor(loop, walk.firing, seat.firings[0]);
   const auto prefetch = [&](int firing) {
-    if (among(firing, seat.firings[0])) row = loop.buffer_row(firing, seat.row);
+    row = cursor.take(seat.row, firing + walk.way, seat.firings[0]);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!among(firing, seat.firings[i])) continue;

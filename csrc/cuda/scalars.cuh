@@ -44,7 +44,7 @@ struct alignas(16) Quad {
 };
 
 template <class Element>
-struct alignas(4 * sizeof(Element)) Four {
+struct alignas(sizeof(Element) == 2 ? 8 : 16) Four {
   Element at[4];
 };
 

@@ -34,7 +34,8 @@ def tests(seconds, *selection):
     workers = "-n", str(min(4, os.cpu_count())), "--max-worker-restart=30"
     limits = "--timeout=60", "--timeout-method=thread"
     report = "-v", "--tb=short", "--junitxml={out}.xml", "--continue-on-collection-errors"
-    return Stage(seconds, [PYTHON, "-m", "pytest", *workers, *limits, *report, *selection])
+    command = [PYTHON, "-m", "pytest", *workers, *limits, *report, *selection]
+    return Stage(seconds, command, (("OMP_NUM_THREADS", "2"),))
 
 
 def sanitizer(tool, *settings):

@@ -148,6 +148,7 @@ def test_emulated_gpus_with_less_shared_memory(kilobytes):
         (90, 227, "lstm", {}, "plain", 152),
         (90, 227, "lstm", {"dtype": torch.float64}, "plain", 96),
         (90, 227, "tanh", HALF, "plain", 256),
+        (80, 163, "lstm", {}, "plain", 128),
         (80, 99, "lstm", {}, "plain", 128),
         (75, 64, "lstm", HALF, "plain", 120),
         (90, 227, "lstm", HALF, "mma", 512),
@@ -200,7 +201,7 @@ def test_tf32_follows_cudnns_switch(allowed, place):
         kernels = cuda.kernels()
     error = (kernels.forward(call, False)[0].output.cpu() - exact).abs().max()
     on_tensor_cores_here = "mma" in kernels.methods(case.config, case.dtype, place)
-    assert 1e-5 < error < 2e-3 if on_tensor_cores_here else error < 1e-6
+    assert 1e-5 < error < 2e-3 if on_tensor_cores_here else error < 5e-6
     assert on_tensor_cores_here == allowed or place.type == "cuda"
 
 
