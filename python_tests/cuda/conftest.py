@@ -55,4 +55,4 @@ def undecided(monkeypatch):
         monkeypatch.setattr(autotune, name, empty)
     monkeypatch.setattr(selection, "_is_tuned", lambda device: True)
     monkeypatch.setattr(native, "_fixed_kernels", lambda device: None)
-    monkeypatch.setattr(shortcut, "infer", lambda *_: None)
+    monkeypatch.setattr(shortcut, "run", lambda *_: None)

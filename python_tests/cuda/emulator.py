@@ -63,7 +63,8 @@ def build(flavour):
         str(ROOT / "csrc/python/cuda.cpp"),
     ]
     digest = hashlib.sha256(f"{command}{pybind11.__version__}".encode())
-    for pattern in ("csrc/cuda/*", "csrc/core/*", "csrc/python/*", "python_tests/cuda/emulation/*"):
+    bindings = "csrc/python/cuda.cpp", "csrc/python/view_caster.h"
+    for pattern in ("csrc/cuda/*", "csrc/core/*", *bindings, "python_tests/cuda/emulation/*"):
         for source in sorted(ROOT.glob(pattern)):
             digest.update(source.read_bytes())
     target = ROOT / "build/emulation" / f"{flavour}-{digest.hexdigest()[:16]}.so"
