@@ -39,7 +39,9 @@ struct alignas(8) Pair {
 struct Sums {
   float values[2][4];
 
-  [[maybe_unused]] CWT_DEVICE float& at(int run, int row) { return values[run / 2][run % 2 * 2 + row]; }
+  [[maybe_unused]] CWT_DEVICE float& at(int run, int row) {
+    return values[run / 2][run % 2 * 2 + row];
+  }
 };
 
 template <class Item>

@@ -86,8 +86,8 @@ def fault(sample: Sample) -> str | None:
         found |= _inferred(sample.kernels.forward(call, False)[0])
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
-        return str(error)
+    except RuntimeError as failure:
+        return str(failure)
 
     rounded = sample.kernels.tf32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     single = sample.dtype == torch.float32

@@ -321,6 +321,18 @@ def test_compiled_code_follows_the_choice_and_runs_forward_once(winner, stopwatc
     assert ran == [winner]
 
 
+@pytest.mark.slow
+def test_the_forecaster_follows_the_fixed_rule(stopwatch):
+    import pandas as pd  # which a GPU machine need not have to collect this file
+
+    from cwt_ext.forecast import Forecaster
+
+    readings = pd.DataFrame({"y": torch.randn(300).cumsum(0).numpy()})
+    Forecaster(window=8, hidden=6, members=1, epochs=1, device="cpu").fit(readings, "y")
+    assert autotune.decisions() and all(shape.fixed for shape in autotune.decisions())
+    assert not stopwatch.timed
+
+
 def test_info_shows_what_was_checked_and_chosen(stopwatch, emulated_gpu, monkeypatch):
     monkeypatch.setattr(info, "_SAMPLES", [(5, 2, 3, 7)])
     emulated_gpu.transposed = b"C"
