@@ -126,7 +126,7 @@ SERVING_SHAPES = [
     (35, 20, 650, 650),
 ]
 FROZEN = [
-    Workload("frozen", *shape, streaming=shape[0] == 1, frozen=True) for shape in SERVING_SHAPES
+    Workload("serving", *shape, streaming=shape[0] == 1, frozen=True) for shape in SERVING_SHAPES
 ]
 
 _USUAL = Workload("corners", 48, 32, 20, 100)
