@@ -1,6 +1,5 @@
 """Every private name of torch's that the package uses, each with the reason why."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +11,7 @@ from torch import Tensor
 
 # Nothing public says whether a `torch.func` transform or a dispatch mode is active.
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
@@ -70,7 +70,9 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     disabled = torch._disable_dynamo(function)
 
     def call(*arguments: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments)
+        # Disabling takes microseconds, and nothing public says whether Dynamo is watching frames.
+        watched = torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None
+        return (disabled if watched else function)(*arguments)
 
     return call
 

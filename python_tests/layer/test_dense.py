@@ -249,7 +249,7 @@ def test_a_compiled_model_breaks_its_graph_only_where_torch_does_and_uses_the_ke
         counts.append(counter.frame_count)
         accelerate(model)
     assert counts[0] == counts[1]
-    assert kernel_calls.call_count == 2
+    assert kernel_calls.call_count == 1
 
 
 @pytest.mark.slow
