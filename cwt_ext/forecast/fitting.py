@@ -1,9 +1,11 @@
 """From a table to a fitted model: learn, choose, calibrate, and learn again up to the test rows."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
@@ -11,6 +13,7 @@ from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.future import padded
 from cwt_ext.forecast.data.schema import Roles, choose_schema
 from cwt_ext.forecast.data.split import TEST, TRAIN, UNUSED, VALIDATION, split_rows
+from cwt_ext.forecast.data.windows import spread_out
 from cwt_ext.forecast.evaluation.frames import require_room
 from cwt_ext.forecast.evaluation.intervals import Calibration
 from cwt_ext.forecast.evaluation.scenarios import point_forecast
@@ -26,6 +29,7 @@ from cwt_ext.tables import Table
 _FEWEST_WINDOWS = {"training": 8, "validation": 2}
 _FEWEST_ERRORS = 3
 _HORIZONS_TO_CALIBRATE = 20
+_WINDOWS_COMPARED = 512
 
 
 class _TooFewRows(InputError):
@@ -151,7 +155,26 @@ def _calibrate(model: Model, plan: _Plan, forecast: np.ndarray, settings: Settin
         earlier = data.at_time_of_day(data.origins(plan.parts < TEST), settings.origin_time)
         origins = np.sort(earlier[np.argsort(data.times[earlier], kind="stable")[-wanted:]])
         forecast = point_forecast(model, data, origins)
-    return Calibration.fit(data, origins, forecast, settings.intervals)
+    short_history = _cost_of_short_history(model, data, origins, forecast)
+    return Calibration.fit(data, origins, forecast, settings.intervals, short_history)
+
+
+def _cost_of_short_history(
+    model: Model, data: Dataset, origins: np.ndarray, forecast: np.ndarray
+) -> np.ndarray:
+    """For each target, how much the errors grow if a forecast gets its window and no more."""
+    layout, windows = data.schema.layout, data.windows
+    if layout.context <= layout.window:
+        return np.ones(layout.targets)
+    some = spread_out(torch.arange(len(origins)), _WINDOWS_COMPARED).numpy()
+    cut, rows = copy(data), torch.arange(len(windows.inputs), device=windows.device)
+    cut.windows = replace(windows, earliest=windows.earliest.maximum(rows - layout.window + 1))
+    actual = data.actual[origins[some, None] + np.array(layout.leads)]
+    short, whole = (
+        np.nansum(np.abs(each - actual) / data.scale(origins[some]), axis=(0, 1))
+        for each in (point_forecast(model, cut, origins[some]), forecast[some])
+    )
+    return (short / whole.clip(1e-9)).clip(1, 20)
 
 
 def _learns_everything(settings: Settings) -> bool:

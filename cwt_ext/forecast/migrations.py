@@ -44,6 +44,7 @@ def _from_1(description: Description, tensors: Tensors) -> None:
     if {"model.tolerance", "model.linear.tolerance"} & tensors.keys():
         _without_structural_forecast(description, tensors)
     tensors["calibration.rate"] = torch.zeros(())  # its intervals adapt only after an update
+    tensors["calibration.short_history"] = torch.ones(len(description["schema"]["targets"]))
     for old, new in _RENAMED.items():
         if old in tensors:
             tensors[new] = tensors.pop(old)

@@ -70,10 +70,17 @@ def test_a_weekly_pattern_is_read_from_beyond_the_window():
     assert model.describe()["window"] < 168 < model.describe()["context"]
     result = model.backtest(table)
     assert rmse(result) < 1.25  # the mean of four weeks scores 1.12, and last week 1.41
+    assert (result["upper_80"] - result["lower_80"]).between(1.4, 6).all()  # 2.9 is exact
 
     then = result[result["origin"] == table.index[2100]]
     context = table.iloc[2101 - model.describe()["context"] : 2101]
     np.testing.assert_allclose(model.predict(context)["forecast"], then["forecast"], rtol=1e-4)
+
+    # From the window alone the pattern is out of sight, and the interval says so.
+    brief = model.predict(context.tail(model.describe()["window"]))
+    assert (brief["upper_80"] - brief["lower_80"]).mean() > 7
+    inside = then["actual"].to_numpy().clip(brief["lower_95"], brief["upper_95"])
+    assert (inside == then["actual"].to_numpy()).mean() > 0.8
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from cwt_ext.forecast.data.dataset import Dataset
 _ERRORS_FOR_A_QUANTILE = 30
 _FEWEST_ERRORS = 3
 _SLOWEST_RATE, _FASTEST_RATE = 0.05, 0.5
+_MOST_PER_HORIZON = 3
 _NARROWEST, _WIDEST = np.log(0.2), np.log(20)
 _MOST_BLOCKS = 4_096
 
@@ -26,15 +27,21 @@ class Calibration:
     widths: np.ndarray  # (levels, steps, targets)
     usual_volatility: np.ndarray  # (targets,)
     rate: np.ndarray  # how far a row of misses moves the logarithm of the widths
+    short_history: np.ndarray  # (targets,), how much larger errors are from a window alone
 
     @classmethod
     def fit(
-        cls, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
+        cls,
+        data: Dataset,
+        origins: np.ndarray,
+        forecast: np.ndarray,
+        levels: Sequence[float],
+        short_history: np.ndarray,
     ) -> Self:
         usual = _volatility(data, origins, 0).mean(axis=0)
         usual[usual == 0] = 1
         errors = np.abs(_actual(data, origins, data.actual) - forecast)
-        sizes = np.sort(errors / _unit(data, origins, usual), axis=0)
+        sizes = np.sort(errors / _unit(data, origins, usual, short_history), axis=0)
         counts, steps = (~np.isnan(sizes)).sum(axis=0), sizes.shape[1]  # NaN sorts last
         ranks = np.ceil(np.multiply.outer(levels, counts + 1)).clip(1, counts.clip(1)).astype(int)
         quantiles = np.nan_to_num(np.take_along_axis(sizes, ranks - 1, axis=0))
@@ -42,16 +49,15 @@ class Calibration:
         independent = counts / np.sqrt(steps)
         shaped = _mean_by_step(sizes, counts) * _student_widths(levels, independent.max(axis=0))
         share = independent / (independent + _ERRORS_FOR_A_QUANTILE)
-        # The fewer the horizons behind the widths, the faster they must learn.
-        horizons = len(np.unique(origins - data.start[origins])) / steps
-        rate = np.clip(2 / np.sqrt(horizons), _SLOWEST_RATE, _FASTEST_RATE)
-        return cls(share * quantiles + (1 - share) * shaped, usual, np.array(rate))
+        rate = _rate(np.unique(origins - data.start[origins]), steps)
+        return cls(share * quantiles + (1 - share) * shaped, usual, np.array(rate), short_history)
 
     def updated(
         self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
     ) -> Self:
         """With these errors taken in for good."""
-        adapting = replace(self, rate=np.array(max(float(self.rate), _SLOWEST_RATE)))
+        slowest = min(_SLOWEST_RATE, _MOST_PER_HORIZON / data.schema.layout.steps)
+        adapting = replace(self, rate=np.array(float(self.rate) or slowest))
         factors, last = adapting._track(data, origins, forecast, levels)
         position = origins - data.start[origins]
         later = factors[:, position >= np.median(position)].mean(axis=1)
@@ -60,7 +66,9 @@ class Calibration:
 
     def half_widths(self, data: Dataset, origins: np.ndarray) -> np.ndarray:
         """(levels, origins, steps, targets), in the table's units."""
-        return self.widths[:, None] * _unit(data, origins, self.usual_volatility)
+        return self.widths[:, None] * _unit(
+            data, origins, self.usual_volatility, self.short_history
+        )
 
     def adapted_half_widths(
         self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
@@ -75,7 +83,7 @@ class Calibration:
         """Log factors on the widths: (levels, origins, targets), and the last for each series."""
         readings = np.where(data.findings.measured, data.actual, np.nan)
         errors = np.abs(_actual(data, origins, readings) - forecast)
-        errors /= _unit(data, origins, self.usual_volatility)
+        errors /= _unit(data, origins, self.usual_volatility, self.short_history)
         series, position = data.series[origins], origins - data.start[origins]
         distinct = np.unique(position)
         stride = 1 + len(distinct) // _MOST_BLOCKS
@@ -102,6 +110,16 @@ def _actual(data: Dataset, origins: np.ndarray, readings: np.ndarray) -> np.ndar
     return readings[origins[:, None] + np.array(data.schema.layout.leads)]
 
 
+def _rate(positions: np.ndarray, steps: int) -> float:
+    """The fewer the horizons behind the widths, the faster they must learn.
+
+    But misses arrive up to a horizon late, and widths that move far meanwhile would oscillate.
+    """
+    rate = np.clip(2 * np.sqrt(steps / len(positions)), _SLOWEST_RATE, _FASTEST_RATE)
+    apart = np.median(np.diff(positions)) if len(positions) > 1 else 1
+    return float(min(rate, _MOST_PER_HORIZON * apart / steps))
+
+
 def _nested(widths: np.ndarray, levels: Sequence[float]) -> np.ndarray:
     """Each level adapts by itself, but stays wider than the one below, if only as a flat tail."""
     growth = np.reshape(levels, (-1, *[1] * (widths.ndim - 1)))
@@ -125,9 +143,16 @@ def _student_widths(levels: Sequence[float], errors: np.ndarray) -> np.ndarray:
     return (z + (z**3 + z) / (4 * df) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * df**2)) / 0.918
 
 
-def _unit(data: Dataset, origins: np.ndarray, usual: np.ndarray) -> np.ndarray:
+def _unit(
+    data: Dataset, origins: np.ndarray, usual: np.ndarray, short_history: np.ndarray
+) -> np.ndarray:
+    layout = data.schema.layout
+    enough = min(layout.context, 2 * max((layout.window, *layout.seasons)))
+    lengths = data.windows.history_lengths(data.tensor(origins)).cpu().numpy()
+    lacking = ((enough - lengths) / max(1, enough - layout.window)).clip(0, 1)[:, None]
     # Half of the usual is added because a calm window is no promise of a calm horizon.
-    return (_volatility(data, origins, usual) + usual / 2)[:, None] * data.scale(origins)
+    unit = (_volatility(data, origins, usual) + usual / 2) * short_history**lacking
+    return unit[:, None] * data.scale(origins)
 
 
 def _volatility(data: Dataset, origins: np.ndarray, usual: np.ndarray | float) -> np.ndarray:
