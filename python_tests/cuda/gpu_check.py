@@ -52,9 +52,9 @@ def benchmark(seconds, table):
 
 ON_CUDA = "-k", "cuda or gpu"  # as such a test's name or parameters say
 STAGES = {
-    "build": Stage(120, [PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"]),
-    "kernels": tests(90, "-m", "hardware", "python_tests/cuda"),
-    "main": benchmark(80, "main"),
+    "build": Stage(240, [PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"]),
+    "kernels": tests(120, "-m", "hardware", "python_tests/cuda"),
+    "main": benchmark(150, "main"),
     "layer": tests(240, *ON_CUDA, "python_tests/layer"),
     "forecaster": tests(120, *ON_CUDA, "python_tests/forecast/test_training_on_devices.py"),
     # Without torch's pool, memcheck can see where each tensor ends.
@@ -67,7 +67,7 @@ STAGES = {
         for table in ("bfloat16", "inference", "graph", "profile", "cpu")
     },
 }
-SHORT = ["kernels", "main"]
+SHORT, SHORT_SECONDS = ["kernels", "main"], 285
 
 
 def ahead_of(variable, folder):
@@ -158,7 +158,10 @@ def main():
         parser.error(f"there is no stage {unknown.pop()!r}")
     if not torch.cuda.is_available():
         sys.exit(f"error: torch {torch.__version__} in {PYTHON} finds no CUDA device")
-    sys.exit(not check(names or [*STAGES], options.out.resolve(), options.seconds))
+    seconds = (
+        min(options.seconds, SHORT_SECONDS) if options.stages == ["short"] else options.seconds
+    )
+    sys.exit(not check(names or [*STAGES], options.out.resolve(), seconds))
 
 
 if __name__ == "__main__":

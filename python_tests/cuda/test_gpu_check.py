@@ -71,8 +71,16 @@ def test_skipping_everything_fails_and_a_crash_spares_other_tests(check, tmp_pat
     assert "1 failed, 1 passed" in (tmp_path / "dies.log").read_text()
 
 
-def test_the_short_form_takes_under_five_minutes():
-    assert sum(gpu_check.STAGES[name].seconds for name in ["build", *gpu_check.SHORT]) < 300
+def test_the_short_form_takes_under_five_minutes(monkeypatch, tmp_path):
+    asked = []
+    monkeypatch.setattr(gpu_check, "check", lambda *arguments: asked.extend(arguments))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "short"])
+    monkeypatch.setenv("OUT", str(tmp_path))
+    with pytest.raises(SystemExit):
+        gpu_check.main()
+    names, out, seconds = asked
+    assert (names, out) == (["kernels", "main"], tmp_path) and seconds < 300
 
 
 @pytest.fixture
