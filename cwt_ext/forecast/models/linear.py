@@ -84,7 +84,7 @@ class Chain(nn.Module):
         return ridge if structural is None else ridge.lerp(structural, self.structural_share)
 
     def _before_all_columns(self, structural: Precomputed | None) -> Forecast:
-        return lambda at, batch: self._from_own_past(batch, structural and structural(at))
+        return lambda at, batch: self._from_own_past(batch, structural(at) if structural else None)
 
     def _choose_share(self, windows: Windows, origins: Tensor, structural: Tensor) -> None:
         """By least squares. With few horizons to judge by, the structural forecast is the safer."""
@@ -123,7 +123,7 @@ class Linear(TorchModel):
     def forward(self, windows: Windows, origins: Tensor) -> Tensor:
         structural, forecasts = self._structural(windows, origins), []
         for chunk in windows.chunks(origins):
-            inputs = windows.gather(chunk), structural and structural(chunk)
+            inputs = windows.gather(chunk), structural(chunk) if structural else None
             forecast = self.main(*inputs)
             if self._has_fallback:
                 fallback = self.fallback(*inputs)
@@ -167,7 +167,7 @@ class Linear(TorchModel):
             learn(self.fallback, task, structural)
             self.tolerance.zero_()
             for chunk in windows.chunks(origins):
-                inputs = windows.gather(chunk), structural and structural(chunk)
+                inputs = windows.gather(chunk), structural(chunk) if structural else None
                 gap = (self.main(*inputs) - self.fallback(*inputs)).abs().amax(dim=0)
                 self.tolerance.clamp_(min=_TOLERATED * gap)
 

@@ -50,6 +50,9 @@ class Filters(NamedTuple):
 
 
 class StructuralMixture(nn.Module):
+    candidates: Tensor  # (candidates, parameters), in the order of the priors
+    log_weights: Tensor
+
     def __init__(self, layout: WindowLayout) -> None:
         super().__init__()
         self.layout = layout
