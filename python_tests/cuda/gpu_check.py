@@ -51,12 +51,15 @@ def benchmark(seconds, table):
 
 
 ON_CUDA = "-k", "cuda or gpu"  # as such a test's name or parameters say
+NO_READERS = "-o", "pythonpath=python_tests/cuda/no_readers"
 STAGES = {
     "build": Stage(240, [PYTHON, "setup.py", "--quiet", "build_ext", "--inplace"]),
     "kernels": tests(120, "-m", "hardware", "python_tests/cuda"),
     "main": benchmark(150, "main"),
     "layer": tests(240, *ON_CUDA, "python_tests/layer"),
-    "forecaster": tests(120, *ON_CUDA, "python_tests/forecast/test_training_on_devices.py"),
+    "forecaster": tests(
+        120, *ON_CUDA, *NO_READERS, "python_tests/forecast/test_training_on_devices.py"
+    ),
     # Without torch's pool, memcheck can see where each tensor ends.
     "memcheck": sanitizer("memcheck", ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")),
     "racecheck": sanitizer("racecheck"),

@@ -71,6 +71,16 @@ def test_skipping_everything_fails_and_a_crash_spares_other_tests(check, tmp_pat
     assert "1 failed, 1 passed" in (tmp_path / "dies.log").read_text()
 
 
+@pytest.mark.slow
+def test_the_forecaster_stage_needs_no_file_readers(check, tmp_path, monkeypatch):
+    for name in ("chardet", "python_calamine"):
+        (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    stage = gpu_check.STAGES["forecaster"]
+    on_the_cpu = [*stage.command, "-n0", "-k", "gathered_on_the_device and not cuda"]
+    assert check(300, forecaster=Stage(240, on_the_cpu)) == ["ok", "ok"]
+
+
 def test_the_short_form_takes_under_five_minutes(monkeypatch, tmp_path):
     asked = []
     monkeypatch.setattr(gpu_check, "check", lambda *arguments: asked.extend(arguments))

@@ -1,0 +1,9 @@
+"""Stands in for the package, which a GPU machine may lack, where no file is read."""
+
+
+class CalamineError(Exception):
+    pass
+
+
+class CalamineWorkbook:
+    pass
