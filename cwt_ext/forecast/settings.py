@@ -43,7 +43,7 @@ class Settings:
     periods: Sequence[int] = (1, 2, 1)
     dormant: Literal["reset", "hold"] = "reset"
     hidden: int = 24
-    members: int = 6
+    members: int = 4
     linear: bool = True
     calendar: bool = True
     # Training.
