@@ -116,7 +116,7 @@ def _from_format_1(old: Mapping[str, Any]) -> dict[str, Any]:
     names = [*old.get("used", ()), *old.get("unused", ())]
     if any(f"{name}.1" in names for name in names):
         new["header"] = 1  # repeats were numbered, not named after a second header row
-    new["told"] = [name for name in ("encoding", "header", "timezone") if new.get(name)]
+    new["told"] = [name for name in ("encoding", "header", "series", "timezone") if new.get(name)]
     return new | {"timezone": old.get("timezone") or old.get("zone")}
 
 

@@ -128,8 +128,8 @@ def _days_of_month(times: pd.DatetimeIndex) -> np.ndarray:
 
 def ticks_of(times: pd.Index) -> np.ndarray:
     """Microseconds, or the plain numbers."""
-    values = np.asarray(times.values)
-    return values.astype("M8[us]", copy=False).view("i8") if values.dtype.kind == "M" else values
+    is_dated = isinstance(times, pd.DatetimeIndex)
+    return np.asarray(times.array, "M8[us]").view(np.int64) if is_dated else times.to_numpy()
 
 
 def local_time(times: pd.Index) -> pd.DatetimeIndex | None:

@@ -69,6 +69,7 @@ def find_cycle(values: np.ndarray, longest: int) -> int | None:
     sums = _lagged_sums(detrended, min(len(values) // 3, longest))
     dip = np.minimum.accumulate(sums)
     clear = (sums - dip > 0.4 * (sums[0] - dip.clip(0))) & (sums > 0.3 * sums[0])
+    clear &= sums[0] > 1e-6 * len(rows) * np.var(values[rows])  # not the rounding of a ramp
     if not (first := int(np.argmax(clear & (sums >= 0.95 * (sums * clear).max())))):
         return None
     near = np.arange(first, min(first * 3 // 2 + 1, len(sums)))

@@ -27,6 +27,10 @@ SEEDS = [
     CLEAN.set_axis(pd.date_range("2024", periods=48, freq="ME")).to_csv(),
     CLEAN.assign(year=2024, month=3, day=FIELDS("%d"), hour=FIELDS("%H")).to_csv(index=False),
     pd.concat([CLEAN.assign(site=site, on=True) for site in "ab"]).to_csv(),
+    CLEAN.assign(date=FIELDS("%F"), period=CLEAN.index.hour + 1).to_csv(index=False),
+    CLEAN.set_axis(pd.date_range("2024", periods=48, freq="SMS")).to_csv(),
+    CLEAN[["flow"]].to_csv(index=False),
+    pd.concat({"a": CLEAN, "b": CLEAN}, axis=1).to_csv(),
 ]
 SPLINTERS = [
     *',;\t"\n\r .:-/+#%\0é温０²T',
@@ -40,6 +44,14 @@ OPTIONS = [
     {"timezone": "America/Santiago"},
     {"decimal": ","},
     {"dayfirst": False},
+    *({"header": count} for count in (0, 1, 2)),
+    *({"sep": sep, "skip_rows": 1} for sep in ", "),
+    *({"time_format": pattern} for pattern in ("%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M:%S%z")),
+    *({"absent": "zero", "resample": step} for step in (None, "1D")),
+    {"series": ["site", "on"], "absent": "zero"},
+    {"pivot": "site"},
+    {"pivot": "temp", "resample": "2h", "aggregate": "last"},
+    {"aggregate": "sum"},
     {"like": as_table(CLEAN).settings},
 ]
 

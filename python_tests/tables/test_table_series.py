@@ -43,6 +43,13 @@ def test_nor_are_they_when_the_second_series_is_short_or_comes_later():
             as_table(both, like=like)
 
 
+def test_a_slip_in_a_series_name_is_mended_unless_the_key_is_named():
+    tea = SALES[SALES["item"] == "tea"].sort_values(["store", "date"]).reset_index(drop=True)
+    tea.loc[5, "store"] = "North."
+    assert list(as_table(tea).spans) == ["north", "south"]
+    assert list(as_table(tea, series="store").spans) == ["North.", "north", "south"]
+
+
 def test_items_can_be_summed_to_their_store():
     frame = as_table(SALES, series="store", aggregate="sum").frame
     assert frame["sold"].tolist() == SALES.groupby(["store", "date"])["sold"].sum().tolist()

@@ -2,17 +2,17 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from cwt_ext.errors import InputError, counted, no_such_column, quoted
-from cwt_ext.tables.cells import Cells, Columns, codes_of, sample, select, to_labels
+from cwt_ext.tables.cells import Cells, codes_of, sample, select, to_labels
 from cwt_ext.tables.draft import Draft, check_size
 from cwt_ext.tables.spec import Spec
 from cwt_ext.tables.steps import ticks_of
+from cwt_ext.tables.values.kinds import mended_labels
 from cwt_ext.tables.values.numbers import is_numeric, numbers_in
 
 _SERIES_NAME = re.compile(
@@ -40,7 +40,7 @@ def infer(draft: Draft, spec: Spec) -> Spec:
         return spec
 
     ticks, combines = ticks_of(draft.times), spec.aggregate in ("sum", "last")
-    repeats, left, found = _further_keys(ticks, columns, rest)
+    repeats, left, found = _further_keys(draft, spec, rest)
     many, is_keyed = repeats >= max(3, len(ticks) / 4), len(rest) < len(columns)
     is_plain = many and len(found) == 1 < len(rest) and _is_label(columns[found[0]])
     if is_plain and left <= len(ticks) / 100 and not is_keyed and "like" not in draft.given:
@@ -64,6 +64,13 @@ def _is_label(cells: Cells, size: int = 300) -> bool:
     return not is_numeric(sample(cells, size)) if is_text else isinstance(cells, pd.Categorical)
 
 
+def _labels(name: str, draft: Draft, spec: Spec) -> pd.Categorical:
+    """Keys that the user names stay as they are written."""
+    cells, named = draft.columns[name], name in (*(spec.option("series") or ()), spec.pivot)
+    is_text = isinstance(cells, pa.ChunkedArray)
+    return mended_labels(name, draft, spec) if is_text and not named else to_labels(cells)
+
+
 def _groups(groups: np.ndarray, *columns: np.ndarray) -> np.ndarray:
     """A number from 0 for each combination of codes."""
     for column in columns:
@@ -71,13 +78,15 @@ def _groups(groups: np.ndarray, *columns: np.ndarray) -> np.ndarray:
     return groups
 
 
-def _further_keys(ticks: Any, columns: Columns, rest: list[str]) -> tuple[int, int, list[str]]:
+def _further_keys(draft: Draft, spec: Spec, rest: list[str]) -> tuple[int, int, list[str]]:
     """How many rows repeat a time, how many still do with further keys, and those keys."""
+    ticks, columns = ticks_of(draft.times), draft.columns
     if (ticks[1:] > ticks[:-1]).all():
         return 0, 0, []
     slots = _groups(codes_of(ticks), *(codes_of(columns[n]) for n in columns if n not in rest))
     if len(ticks) - slots.max() <= (least := max(3, len(ticks) / 50)):
         return 0, 0, []
+    columns = columns | {n: _labels(n, draft, spec) for n in rest if _is_label(columns[n])}
     shared, most = np.bincount(slots)[slots] > 1, min(2 * np.bincount(slots).max(), len(ticks) / 2)
     codes, slots = {n: codes_of(select(columns[n], shared)) for n in rest}, codes_of(slots[shared])
     distinct_rows = _groups(slots, *codes.values()).max()  # overlapping exports are copies
@@ -86,12 +95,12 @@ def _further_keys(ticks: Any, columns: Columns, rest: list[str]) -> tuple[int, i
     found: list[str] = []
     for name in sorted(few, key=lambda name: (not _is_label(columns[name]), -codes[name].max())):
         cells, many = columns[name], repeats >= len(ticks) / 4
-        if left and (_is_label(cells) or (many and not (numbers_in(cells[:999]) % 1).any())):
+        if left and (_is_label(cells) or (many and not np.modf(numbers_in(cells[:999]))[0].any())):
             series = _groups(*(codes[each] for each in [*found, name]))
             now = distinct_rows - _groups(slots, series).max()
             if now < left * 0.99 and series.max() < most:
                 found, left = [*found, name], now
-    return repeats, left, found
+    return repeats, left, sorted(found, key=rest.index)
 
 
 def _question_turns(draft: Draft, ticks: np.ndarray) -> None:
@@ -115,7 +124,7 @@ def apply(draft: Draft, spec: Spec) -> None:
     if not columns.keys() - {*keys, *tags}:
         raise InputError("The table has no readings besides its times.")
     for key in (*keys, *tags):
-        columns[key] = labels = to_labels(columns[key])
+        columns[key] = labels = _labels(key, draft, spec)
         if unnamed := np.count_nonzero(labels.isna()):
             draft.note(f"Left out {counted(unnamed, 'row')} with no {key!r}.")
             draft.keep_rows(~labels.isna())

@@ -157,7 +157,7 @@ class _Search:
         if not _mostly(_PAST_MIDNIGHT.search, cells):
             self._add_clock(codes_of(cells) * DAY)
         if "date_order" not in self.draft.given:
-            some = _some_rows(self.draft.columns, self.roles, 500, 1)
+            some = _some_rows(self.draft.columns, self.roles, 200, 1)
             clocks = clocks_of({role: some[name] for name, role in self.roles.items()})
             order = dates.infer_order(as_text(some[name]), clocks, self.spec.date_order)
             if order != self.spec.date_order:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cwt_ext.errors import InputError, counted, no_such_column, quoted
-from cwt_ext.tables.cells import Text, categorical, distinct, mask, sample, tidy, to_labels
+from cwt_ext.tables.cells import as_text, categorical, distinct, mask, sample, tidy, to_labels
 from cwt_ext.tables.draft import Draft
 from cwt_ext.tables.spec import Kind, Spec
 from cwt_ext.tables.spelling import ALWAYS_MISSING, MISSING, is_number
@@ -86,7 +86,7 @@ def apply(draft: Draft, spec: Spec) -> None:
         elif isinstance(cells, pd.Categorical):
             cells = to_labels(cells)
         elif spec.kinds[name] == "text":
-            cells = _labels(name, cells, draft, spec)
+            cells = mended_labels(name, draft, spec)
         elif spec.kinds[name] == "boolean":
             codes, words = distinct(cells)
             keys = [_key(_label(word, spec)) for word in [*words, ""]]
@@ -115,9 +115,9 @@ def _key(label: str | None) -> str:
     return unicodedata.normalize("NFKC", label or "").casefold().rstrip(".")
 
 
-def _labels(name: str, text: Text, draft: Draft, spec: Spec) -> pd.Categorical:
+def mended_labels(name: str, draft: Draft, spec: Spec) -> pd.Categorical:
     """A rare spelling of a common label, such as "Run." among "run", is a slip of the hand."""
-    codes, cells = distinct(text)
+    codes, cells = distinct(as_text(draft.columns[name]))
     labels = [_label(cell, spec) for cell in cells]
     keys = [*map(_key, labels)]
     counts = np.bincount(codes[codes >= 0], minlength=len(cells))

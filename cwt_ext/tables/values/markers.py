@@ -46,8 +46,8 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     verdicts = {name: dict(known) for name, known in spec.markers.items()}
     first_rows = {}
     for name, column in numbers.items():
-        large = column[np.abs(column) >= 99]
-        for value in np.unique(large[_is_suspect(large)]).tolist() if len(large) else ():
+        within = (np.fmin.reduce(column) <= _SUSPECTS) & (np.fmax.reduce(column) >= _SUSPECTS)
+        for value in (value for value in _SUSPECTS[within].tolist() if value in column):
             if value not in keep and str(value) not in verdicts.setdefault(name, {}):
                 order = np.argsort(ticks[draft.rows_of(name)], kind="stable")
                 verdicts[name][str(value)] = _judge(value, in_order := column[order])
@@ -107,14 +107,10 @@ def _question(name: str, value: float, column: np.ndarray) -> InputError:
     return InputError(f"{doubt} ({cells}). Pass `na={shown}` or, if it is real, `keep={shown}`.")
 
 
-def _is_suspect(column: np.ndarray) -> np.ndarray:
-    return _SUSPECTS.take(_SUSPECTS.searchsorted(column), mode="clip") == column
-
-
 def _judge(value: float, column: np.ndarray) -> str:
     """Judge by the readings before it first appears. Later ones can only raise a doubt."""
     column = column[~np.isnan(column)]
-    ordinary = ~_is_suspect(column)
+    ordinary = _SUSPECTS.take(_SUSPECTS.searchsorted(column), mode="clip") != column
     if not ordinary.any():
         return "marker" if value < 0 else "reading"
     first = int(np.argmax(column == value))

@@ -11,6 +11,7 @@ from cwt_ext.tables.cells import Cells, Text, as_text, blanked, mask, sample
 from cwt_ext.tables.spelling import MISSING, UNIT, is_number
 
 _PLAIN = r"^[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?$"
+_PLAIN_CELLS = re.compile(r"(?:-?\d+(?:[.,]\d+)?(?:\n|$))*+")
 _EITHER_MARK = re.compile(r"\D*[1-9]\d{0,2}[.,]\d{3}(?![\d.,eE]).*")  # 1,234 or 1.234
 _WITH_UNIT = re.compile(rf"[-+−]?[\d.,]*\d({UNIT})")
 _PREFIXES = {"": 0, "µ": -6, "m": -3, "k": 3, "K": 3, "M": 6, "G": 9, "B": 9}
@@ -33,6 +34,8 @@ def kindred_units(unit: str) -> dict[str, float]:
 
 def is_numeric(cells: list[str]) -> bool:
     """Numbers with some status words among them, as against labels with some digits."""
+    if _PLAIN_CELLS.fullmatch("\n".join(cells)):
+        return True
     unit = unit_of(cells)
     ending = re.compile(rf"(?<=\d) ?(?:{'|'.join(map(re.escape, kindred_units(unit)))})$")
     present = [ending.sub("", c) if unit else c for c in cells if not MISSING.fullmatch(c)]
