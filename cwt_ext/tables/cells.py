@@ -30,7 +30,7 @@ def columns_of(frame: pd.DataFrame, with_index: bool) -> Columns:
     if with_index and (index.nlevels > 1 or index.dtype.kind not in "iuf"):
         for level in map(index.get_level_values, reversed(range(index.nlevels))):
             if level.name is None or level.name not in frame.columns:
-                labelled.insert(0, (level.name or "index", _cells_of(level)))
+                labelled.insert(0, (cast(str, level.name or "index"), _cells_of(level)))
     names = [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n, _ in labelled]
     return dict(zip(dedup_names(names, False), (cells for _, cells in labelled), strict=True))
 

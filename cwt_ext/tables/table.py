@@ -15,7 +15,6 @@ from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import columns_of
 from cwt_ext.tables.draft import Draft, check_size
 from cwt_ext.tables.grid import placing, series
-from cwt_ext.tables.io import files
 from cwt_ext.tables.spec import Spec, checked
 from cwt_ext.tables.steps import Grid
 from cwt_ext.tables.times import compose, search, zones
@@ -23,7 +22,6 @@ from cwt_ext.tables.values import kinds, markers
 
 # A stage's decisions rest on what the stages before it have made, so the two halves take turns.
 _STAGES = (
-    (files.infer, files.apply),
     (search.infer, compose.apply),
     (zones.infer, zones.apply),
     (series.infer, series.apply),
@@ -99,23 +97,26 @@ def as_table(frame: Source, **options: Any) -> Table:
         used = None if like is None else like.used
         if like in (None, frame.like, frame.spec.using(used)):
             return frame
-    draft = _open(frame, given | {"like": like} if like else given)
+    draft, stages = _open(frame, given | {"like": like} if like else given)
     spec = like or draft.carried or Spec()
     if like and draft.carried and (draft.carried.na or draft.carried.keep):
         spec = spec.with_options({"na": draft.carried.na, "keep": draft.carried.keep})
-    return _read(draft, spec.with_options(given) if given else spec, like, infer=True)
+    return _read(draft, stages, spec.with_options(given) if given else spec, like, infer=True)
 
 
 def apply(source: Source, spec: Spec) -> Table:
     """Follow a spec that was inferred for this source, and guess nothing."""
-    return _read(_open(source, {"like": spec}), spec, spec, infer=False)
+    return _read(*_open(source, {"like": spec}), spec, spec, infer=False)
 
 
-def _open(source: Any, given: dict[str, Any]) -> Draft:
+def _open(source: Any, given: dict[str, Any]) -> tuple[Draft, Any]:
+    """The draft, and the stages that it needs."""
     if isinstance(source, str | os.PathLike):
+        from cwt_ext.tables.io import files  # a serving loop needs no file formats
+
         source = files.open_file(Path(source).expanduser())
         if not isinstance(source, pd.DataFrame):
-            return Draft(given, file=source)
+            return Draft(given, source), ((files.infer, files.apply), *_STAGES)
     frame = source.frame if isinstance(source, Table) else source
     frame = frame.to_frame() if isinstance(frame, pd.Series) else frame
     if not isinstance(frame, pd.DataFrame):
@@ -129,13 +130,13 @@ def _open(source: Any, given: dict[str, Any]) -> Draft:
     if saved:
         draft.carried, draft.unfinished = Spec.from_json(saved), saved["unfinished"]
         draft.times = frame.index.rename(frame.index.name or "time") if timed else None
-    return draft
+    return draft, _STAGES
 
 
-def _read(draft: Draft, spec: Spec, like: Spec | None, infer: bool) -> Table:
+def _read(draft: Draft, stages: Any, spec: Spec, like: Spec | None, infer: bool) -> Table:
     before = dict(draft.columns) if draft.carried else {}
-    with files.refusing():
-        for decide, follow in _STAGES:
+    try:
+        for decide, follow in stages:
             follow(draft, spec := decide(draft, spec) if infer else spec)
         unchanged = before and all(before.get(n) is cells for n, cells in draft.columns.items())
         if unchanged and draft.frame is not None and [*draft.frame] == [*draft.columns]:
@@ -143,6 +144,8 @@ def _read(draft: Draft, spec: Spec, like: Spec | None, infer: bool) -> Table:
             frame.index = draft.times
         else:
             frame = _assemble(draft)
+    except MemoryError:
+        raise InputError("There is not enough memory to read the table.") from None
     # One string, because pandas deep-copies attrs in every operation and saves them as JSON.
     saved = spec.to_json() | {"unfinished": draft.unfinished}
     frame.attrs = {_ATTRIBUTE: json.dumps([saved, draft.notes])}

@@ -5,6 +5,8 @@ import datetime as dt
 import gzip
 import io
 import lzma
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -286,6 +288,12 @@ def test_size_limit_counts_unpacked_bytes(read, monkeypatch):
     monkeypatch.setattr("cwt_ext.tables.draft.MOST_BYTES", 1000)
     with pytest.raises(InputError, match="limit"):
         read(gzip.compress(b"1,2\n" * 1000), "log.gz")
+
+
+@pytest.mark.slow
+def test_a_frame_needs_no_file_formats():
+    code = "import sys, cwt_ext.tables; print({'chardet', 'python_calamine'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
 
 
 def test_the_frame_can_be_edited(read):

@@ -71,6 +71,7 @@ def damaged(text, rng):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_only_clear_errors(read):
     readable = 0
     for seed in range(ROUNDS):

@@ -26,6 +26,7 @@ def test_format_1_settings_read_later_rows_as_they_did(read, case):
     assert Spec.from_json(resaved) == Spec.from_json(settings)
 
 
+@pytest.mark.slow
 def test_applying_a_saved_spec_gives_the_table_that_it_was_inferred_for(tmp_path):
     for text, options in [
         *((text, {}) for text in SEEDS),

@@ -24,27 +24,25 @@ from cwt_ext.tables.io.stray_rows import drop_stray_rows
 from cwt_ext.tables.spec import Spec
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_DAMAGE = (OSError, EOFError, csv.Error, pa.ArrowException, CalamineError)
+_DAMAGE = (OSError, EOFError, MemoryError, csv.Error, pa.ArrowException, CalamineError)
 _PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
 _METADATA = (ValueError, KeyError, TypeError, ImportError)  # pandas trusts what a file says it is
 
 
 @contextmanager
-def refusing(what: str = "the table", *more: type[Exception]) -> Iterator[None]:
+def _refusing(what: str = "the file", *more: type[Exception]) -> Iterator[None]:
     """Damage that a library finds, and a lack of memory, end in one line."""
     try:
         yield
     except InputError:
         raise
-    except MemoryError:
-        raise InputError(f"There is not enough memory to read {what}.") from None
     except (*_DAMAGE, *more) as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
         raise InputError(f"Cannot read {what}: {cause.rstrip('.')}.") from error
 
 
 def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
-    with refusing(repr(str(path)), *_PACKING, *_METADATA):
+    with _refusing(repr(str(path)), *_PACKING, *_METADATA):
         buffer = io.BytesIO()
         with get_handle(path.absolute(), "rb", compression="infer", is_text=False) as file:
             while block := file.handle.read(1 << 24):
@@ -67,9 +65,8 @@ def _read_parquet(data: bytes) -> pd.DataFrame:
     return frame.rename_axis([*map(printable, frame.index.names)])
 
 
+@_refusing()
 def infer(draft: Draft, spec: Spec) -> Spec:
-    if draft.file is None:
-        return spec
     is_text, earlier = isinstance(draft.file, bytes), Counter(spec.names)
     if wrong := draft.given.keys() & ({"sheet"} if is_text else {"sep"}):
         raise InputError(f"`{wrong.pop()}` is not for {'text files' if is_text else 'workbooks'}.")
@@ -86,9 +83,8 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     return spec
 
 
+@_refusing()
 def apply(draft: Draft, spec: Spec) -> None:
-    if draft.file is None:
-        return
     strings = (delimited if isinstance(draft.file, bytes) else workbooks).read(draft, spec)
     draft.file, rows = None, len(strings[0])
     given = [*spec.names, *[""] * (len(strings) - len(spec.names))]
