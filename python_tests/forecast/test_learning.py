@@ -81,6 +81,7 @@ def test_the_linear_path_is_ridge_regression_on_all_rows_before_the_test(monkeyp
 
 
 @pytest.mark.parametrize("window", [1, 7, 10, 48])
+@pytest.mark.slow
 def test_every_group_fires_on_a_windows_last_step(window):
     assert all((closing_clock((1, 4, 6), window) + window) % p == 0 for p in (1, 4, 6))
     model = small(window, periods=(1, 4, 6), epochs=1).fit(plant(), "y").fitted.model

@@ -33,6 +33,7 @@ def patchy(rows=400):
 
 
 @pytest.mark.parametrize("name", NETWORKS + CLASSICAL)
+@pytest.mark.slow
 def test_a_model_learns_from_the_past_alone_and_survives_saving(name, tmp_path):
     table = patchy()
     model = small(6, 2, model=name).fit(table, ["y", "z"], known="plan")
@@ -69,6 +70,7 @@ def test_test_rows_do_not_change_what_is_chosen(name):
 
 
 @pytest.mark.parametrize("name", CLASSICAL)
+@pytest.mark.slow
 def test_a_missing_target_is_not_learnt_as_a_reading(name):
     """Half of the readings are missing. To learn their fillings would halve the slope."""
     random = np.random.default_rng(0)
@@ -79,6 +81,7 @@ def test_a_missing_target_is_not_learnt_as_a_reading(name):
 
 
 @pytest.mark.parametrize("name", ["svr", "xgboost", "ridge", "tpa-bilstm"])
+@pytest.mark.slow
 def test_as_a_soft_sensor(name):
     table = plant(400)
     result = small(4, 0, model=name).fit(table, "y").backtest(table)
@@ -93,6 +96,7 @@ def test_on_a_window_of_one_row_and_on_several_series(name):
 
 
 @pytest.mark.parametrize("name", ["svr", "xgboost"])
+@pytest.mark.slow
 def test_the_nonlinear_baselines_find_what_ridge_cannot(name):
     cause = np.random.default_rng(0).uniform(-1, 1, 500)
     table = pd.DataFrame({"cause": cause, "y": np.roll(cause, 1) ** 2})
@@ -112,6 +116,7 @@ def test_svr_predicts_what_scikit_learn_does():
         np.testing.assert_allclose(ours[:, output], theirs.predict(new), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_varmax_comes_close_to_the_kalman_filter_of_the_true_process():
     random = np.random.default_rng(0)
     rows, horizon = 4000, 3
@@ -184,6 +189,7 @@ def test_the_lstm_is_torch_s_whatever_the_periods():
     torch.testing.assert_close(encoder(past), stock(past)[0][-1])
 
 
+@pytest.mark.slow
 def test_attention_weights_follow_the_equations_on_torch_s_bilstm(tmp_path):
     table = plant(200)
     model = small(8, 2, model="tpa-bilstm", linear=False).fit(table, "y")
@@ -202,6 +208,7 @@ def test_attention_weights_follow_the_equations_on_torch_s_bilstm(tmp_path):
     np.testing.assert_array_equal(plot_attention(weights).axes[0].images[0].get_array(), weights.T)
 
 
+@pytest.mark.slow
 def test_attention_weights_name_their_series_and_refuse_what_they_cannot_read():
     table = fleet(200)
     model = small(model="tpa-cwtlstm").fit(table, "y", series="site")

@@ -104,6 +104,7 @@ def test_windows_are_gathered_on_the_device_from_one_table(monkeypatch, device):
 
 
 @pytest.mark.parametrize("model", NETWORKS)
+@pytest.mark.slow
 def test_mixed_precision_learns_as_well(device, model):
     def error(precision):
         bare = small(model=model, linear=False, lr=0.01, device=str(device), precision=precision)
@@ -149,6 +150,7 @@ def test_a_model_from_the_device_loads_on_a_cpu(device, tmp_path, monkeypatch):
     assert list(loaded.backtest(plant())["forecast"]) == pytest.approx(list(expected), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_the_device_resumes_on_a_cpu(device, tmp_path):
     with watching_steps() as all_steps:
         expected = small().fit(plant(), "y").backtest(plant())["forecast"]
