@@ -29,7 +29,7 @@ TORCH, ONNXRUNTIME = Contender("torch"), Contender("onnxruntime")
 TORCH_FLOAT32 = Contender("torch", dtype=torch.float32)
 PRECISIONS = (torch.float32, torch.bfloat16, torch.int8)
 _TORCH_LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "tanh": nn.RNN}
-_TOLERANCES = {torch.bfloat16: 0.05, torch.int8: 0.15}
+_TOLERANCES = {torch.bfloat16: 0.05, torch.int8: 0.6}  # without VNNI, onnxruntime's sums saturate
 _BACKENDS = {"native": "native", "cascade": "stock", "reference": "reference"}
 
 

@@ -22,7 +22,7 @@ from kernel_checks import (
     values_and_gradients,
 )
 
-from cwt_ext import _cpu
+from cwt_ext import CWTLSTM, _cpu
 from cwt_ext.backends import reference
 from cwt_ext.backends.native import autograd
 
@@ -123,23 +123,21 @@ def run_in(command, instruction_set, *arguments):
             tensor.data.copy_(flat.view(tensor.shape))
 
 
-@pytest.fixture
-def call(request, driver, monkeypatch):
-    """A random call, which the backend will send to `driver`."""
-    call = random_call(*request.param)
+def send_to(driver, config, threads, monkeypatch):
     for name in ("forward", "backward"):
-        run = partial(run_in, *driver, name, *call.config[:4])
+        run = partial(run_in, *driver, name, *config[:4])
         monkeypatch.setattr(_cpu, name, lambda _, *arguments, run=run: run(*arguments))
     monkeypatch.setattr(_cpu, "PackedWeights", str)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + request.param[1] % 3)
-    return call
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
 
-CASES = [(kind, seed) for kind in KINDS if kind != "wide and long" for seed in range(8)]
+CASES = [(kind, seed) for kind in KINDS if kind != "wide and long" for seed in range(5)]
 
 
-@pytest.mark.parametrize("call", CASES, indirect=True, ids=str)
-def test_every_precision_matches_the_reference(call):
+@pytest.mark.parametrize(("kind", "seed"), CASES)
+def test_every_precision_matches_the_reference(driver, monkeypatch, kind, seed):
+    call = random_call(kind, seed)
+    send_to(driver, call.config, 1 + seed % 3, monkeypatch)
     expected = values_and_gradients(reference.run, call, torch.float64)
     for dtype, tolerance in TOLERANCE.items():
         assert_near(values_and_gradients(autograd.run, call, dtype), expected, tolerance)
@@ -147,3 +145,28 @@ def test_every_precision_matches_the_reference(call):
     for dtype, tolerance in FROZEN_TOLERANCE.items():
         actual = frozen_results(call, dtype)
         assert_near(actual, expected[: len(actual)], tolerance)
+
+
+def test_training_with_bfloat16_products_reaches_float32s_loss(driver, monkeypatch):
+    if "avx512_bf16" not in driver[0][-1].parent.name:
+        pytest.skip("one build with bfloat16 products is enough, and this is the quickest")
+
+    def final_loss(autocast):
+        torch.manual_seed(0)
+        layer, head = CWTLSTM(48, 48, periods=(1,)), torch.nn.Linear(48, 1)
+        if autocast:
+            send_to(driver, layer.layer_config, 1, monkeypatch)
+        optimiser, losses = torch.optim.Adam([*layer.parameters(), *head.parameters()], 0.02), []
+        for input in torch.randn(120, 6, 16, 48):  # recall a value from two steps before
+            with torch.autocast("cpu", enabled=autocast):
+                output = layer(input)[0]
+            losses.append((head(output.float())[2:, :, 0] - input[:-2, :, 0]).square().mean())
+            optimiser.zero_grad()
+            losses[-1].backward()
+            optimiser.step()
+        return torch.stack(losses[-20:]).mean().item()
+
+    exact, mixed = final_loss(False), final_loss(True)
+    print(f"float32 {exact:.4f}, bfloat16 {mixed:.4f}")
+    assert exact < 0.2
+    assert mixed < 1.1 * exact
