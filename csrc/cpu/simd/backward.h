@@ -12,8 +12,8 @@ namespace cwt::cpu::CWT_ISA {
 template <class T>
 class Backward : Worker<T> {
   using Base = Worker<T>;
-  using Base::plan_, Base::problem_, Base::team_, Base::member_, Base::wiring_,
-      Base::lookahead_, Base::chunk_, Base::own_rows_, Base::meet_team;
+  using Base::plan_, Base::problem_, Base::team_, Base::member_, Base::wiring_, Base::lookahead_,
+      Base::chunk_, Base::own_rows_, Base::meet_team;
 
  public:
   using Pass = BackwardPass;
@@ -248,7 +248,8 @@ class Backward : Worker<T> {
     with_format_and_fold(term, [&]<class F>(F, auto fold) {
       const int64_t words = words_to_source<F, fold>(band);
       if constexpr (F::kGroup > 1) {
-        links = this->narrower_.template narrow_sources<F>(d_arena_, links, band.columns, nullptr, words)
+        links = this->narrower_
+                    .template narrow_sources<F>(d_arena_, links, band.columns, nullptr, words)
                     .narrowed;
       }
       multiply<F, fold>(d_arena_, links, weights_ + term.to_source, words, columns, lookahead_,
@@ -259,7 +260,8 @@ class Backward : Worker<T> {
   void add_weight_gradients(const Term& term, Links links, Range columns) {
     with_format(term, [&]<class F>(F) {
       if constexpr (F::kGroup > 1) {
-        links = this->narrower_.template pair_links<F>(arena_, d_arena_, links, term.depth, columns);
+        links =
+            this->narrower_.template pair_links<F>(arena_, d_arena_, links, term.depth, columns);
       }
       add_outer_products<F>(F::kGroup > 1 ? d_arena_ : arena_, d_arena_, links,
                             d_weights_ + term.gradients, term.depth, columns, lookahead_);
