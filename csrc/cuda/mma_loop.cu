@@ -11,6 +11,7 @@
 #define __cluster_barrier_arrive() ((void)0)
 #define __cluster_barrier_wait() ((void)0)
 #define __cluster_map_shared_rank(pointer, rank) (pointer)
+#pragma nv_diag_suppress declared_but_not_referenced  // before 8.0, all of them are empty
 #endif
 
 namespace cwt::cuda {
@@ -39,9 +40,7 @@ struct alignas(8) Pair {
 struct Sums {
   float values[2][4];
 
-  [[maybe_unused]] CWT_DEVICE float& at(int run, int row) {
-    return values[run / 2][run % 2 * 2 + row];
-  }
+  CWT_DEVICE float& at(int run, int row) { return values[run / 2][run % 2 * 2 + row]; }
 };
 
 template <class Item>
