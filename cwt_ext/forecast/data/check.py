@@ -128,7 +128,8 @@ def check_numbers(
     if shift is not None and role != "targets":
         erratic = count_marked(shift.jumps, first, rows) > 2  # then its changes are of no use
         shift.applies[erratic & (last_marked(leapt) >= first)] = False
-        age = np.maximum(age, shift.applies)  # a jump hides the ordinary change of its row
+        # A jump hides the ordinary change of its row, and between many no reading is real.
+        age = np.maximum(age, np.where(erratic, np.inf, shift.applies))
     marks = {"out_of_range": outside, "missing": missing, "frozen": frozen}
     marks = {kind: marked for kind, marked in marks.items() if marked.any()}
     return Finding(name, role, channel, marks, age, values, 0, profile, held, faulty, shift, moves)
