@@ -53,6 +53,7 @@ def test_fit_then_forecast(cwt, tmp_path):
         Forecaster.load("run").backtest(plant())
 
 
+@pytest.mark.slow
 def test_without_the_update_the_saved_model_is_the_one_scored(cwt):
     cwt(f"{FIT} --no-update")
     again = Forecaster.load("run").backtest(plant())
@@ -61,6 +62,7 @@ def test_without_the_update_the_saved_model_is_the_one_scored(cwt):
     )
 
 
+@pytest.mark.slow
 def test_known_inputs_from_a_second_file(cwt):
     cwt(f"{FIT} --known plan --horizon 2")
     assert "2021-03-26 00:00:00" in cwt("forecast run plant.csv", status=1).err
@@ -69,6 +71,7 @@ def test_known_inputs_from_a_second_file(cwt):
     assert len(pd.read_csv("next.csv")) == 2
 
 
+@pytest.mark.slow
 def test_a_forecast_from_an_old_reading_comes_with_a_warning(cwt):
     cwt(f"{FIT} --model linear")
     assert not cwt("forecast run plant.csv").err
@@ -77,6 +80,7 @@ def test_a_forecast_from_an_old_reading_comes_with_a_warning(cwt):
     assert "no inputs known ahead" in cwt("forecast run plant.csv --future plant.csv", status=1).err
 
 
+@pytest.mark.slow
 def test_strict_writes_the_forecast_and_fails_on_a_flag(cwt):
     cwt(f"{FIT} --model linear")
     cwt("forecast run plant.csv --strict")
@@ -84,6 +88,7 @@ def test_strict_writes_the_forecast_and_fails_on_a_flag(cwt):
     assert cwt("forecast run dead.csv --strict", status=3).out.endswith(",missing:lead\n")
 
 
+@pytest.mark.slow
 def test_update_replaces_the_model_and_leaves_the_scores(cwt, tmp_path):
     cwt(f"{FIT} --model linear")
     metrics = (tmp_path / "run/metrics.json").read_bytes()
@@ -97,6 +102,7 @@ def test_update_replaces_the_model_and_leaves_the_scores(cwt, tmp_path):
     assert "not a saved model" in cwt("update nowhere all.csv", status=1).err
 
 
+@pytest.mark.slow
 def test_a_folder_that_a_fit_is_writing_to_is_refused(cwt):
     cwt(f"{FIT} --model linear")
     with run_into(Path("run"), "cpu", overwrite=True):
@@ -114,12 +120,14 @@ def test_lab_values_from_a_file(cwt):
     assert (corrected - plain).mean() == pytest.approx(0.3, abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_encoding_of_the_fit_is_remembered(cwt):
     plant().rename(columns={"y": "расход"}).to_csv("ru.csv", encoding="cp1251")
     cwt("fit ru.csv --target расход --encoding cp1251 --model linear --out run")
     assert "расход" in cwt("forecast run ru.csv").out
 
 
+@pytest.mark.slow
 def test_columns_that_are_not_used_raise_no_question(cwt):
     table = plant().assign(net=lambda t: (300 * t["lead"]).round(), logged=lambda t: t.index)
     table.loc[table.index[::9], "net"] = -200
@@ -135,6 +143,7 @@ def test_a_loss_to_a_naive_forecast_is_said_plainly(cwt):
     assert "loses to persistence" in cwt(f"{FIT} --model seasonal --season 12").out
 
 
+@pytest.mark.slow
 def test_nothing_is_replaced_unasked(cwt, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/backtest.csv").write_text("mine")
@@ -148,6 +157,7 @@ def test_nothing_is_replaced_unasked(cwt, tmp_path):
         assert cause in cwt(f"forecast run plant.csv --out {out} --overwrite", status=1).err
 
 
+@pytest.mark.slow
 def test_an_interrupted_update_leaves_the_scored_model(cwt, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
@@ -157,6 +167,7 @@ def test_an_interrupted_update_leaves_the_scored_model(cwt, monkeypatch):
     assert len(Forecaster.load("run").backtest(plant())) == len(pd.read_csv("run/backtest.csv"))
 
 
+@pytest.mark.slow
 def test_the_demo_says_it_is_simulated_and_runs_twice(cwt, tmp_path):
     for _ in range(2):
         assert "Simulated" in cwt(f"demo {QUICK}").out
@@ -164,6 +175,7 @@ def test_the_demo_says_it_is_simulated_and_runs_twice(cwt, tmp_path):
     assert metrics["rmse"] < 0.5 * metrics["baselines"]["persistence"]["rmse"]
 
 
+@pytest.mark.slow
 def test_column_names_stay_text(cwt):
     name = "=[/b]温度"
     plant().rename(columns={"y": name}).to_csv("named.csv")

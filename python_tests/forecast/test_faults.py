@@ -39,7 +39,11 @@ def flagged(model, *tables, match=None):
 
 
 @pytest.fixture(
-    scope="module", params=["linear", "ridge", pytest.param("cwtlstm", marks=pytest.mark.slow)]
+    scope="module",
+    params=[
+        "linear",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("ridge", "cwtlstm")),
+    ],
 )
 def model(request):
     return small(12, 3, model=request.param).fit(lagged(), "y")
@@ -51,6 +55,7 @@ def test_ordinary_rows_are_not_flagged(model):
     assert list(model.predict(lagged())["flags"]) == [""] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 8, -20])
 @pytest.mark.parametrize("real", [True, False])
 def test_a_step_in_an_input_is_covered_whether_it_is_real_or_not(model, step, real):
@@ -94,6 +99,7 @@ def test_a_valid_range_applies_to_coming_values():
         model.predict(table[:550], table[550:][["plan"]].assign(plan=999.0))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::cwt_ext.errors.ForecastWarning")
 @pytest.mark.parametrize("name", ["linear", "persistence"])
 @pytest.mark.parametrize("fault", ["missing", "frozen"])
@@ -115,6 +121,7 @@ def test_the_interval_grows_with_the_age_of_the_last_real_reading(name, fault):
     np.testing.assert_allclose(np.divide(widths, widths[0]), [1, 2.85, 4.9], rtol=0.2)
 
 
+@pytest.mark.slow
 def test_a_target_that_drops_dead_is_still_covered():
     clean = plant(1500).assign(y=lambda t: t["y"] - 17)
     model = small(24, 3, model="linear").fit(clean, "y")

@@ -9,6 +9,7 @@ from cwt_ext.forecast import InputError, score
 from cwt_ext.tables import as_table
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::cwt_ext.errors.ForecastWarning")
 @pytest.mark.parametrize("model", ["cwtlstm", "seasonal"])
 def test_it_agrees_with_the_back_test_around_gaps(model):

@@ -60,6 +60,7 @@ def test_impossible_splits_are_refused(split):
         small(split=split).fit(plant(), "y")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("horizon", [0, 1, 4])
 @pytest.mark.parametrize("series", [None, "site"])
 def test_corrupting_all_after_an_origin_changes_nothing_up_to_it(horizon, series):
@@ -85,6 +86,7 @@ def test_corrupting_all_after_an_origin_changes_nothing_up_to_it(horizon, series
     assert (both["forecast_x"] != both["forecast_y"])[~early].all()
 
 
+@pytest.mark.slow
 def test_the_back_test_is_what_predict_would_have_said():
     table = plant()
     model = small(horizon=3).fit(table, "y")
@@ -97,6 +99,7 @@ def test_the_back_test_is_what_predict_would_have_said():
             np.testing.assert_allclose(now[name], then[name], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freq", ["h", None])
 def test_rows_that_were_trained_on_are_never_scored(freq):
     longer = plant(700, freq=freq)
@@ -135,6 +138,7 @@ def test_a_short_table_borrows_validation_rows_from_training():
     assert model.backtest(table)["time"].min() == table.index[96]
 
 
+@pytest.mark.slow
 def test_intervals_from_a_few_errors_still_cover_about_what_they_claim():
     held = []
     for seed in range(40):
@@ -157,6 +161,7 @@ def test_a_table_that_repeats_itself_keeps_its_test_rows():
     np.testing.assert_array_equal(result["seasonal"], result["actual"])
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_result():
     table = plant()
 

@@ -28,6 +28,8 @@ from cwt_ext.forecast import InputError
 from cwt_ext.forecast.training import loop
 from cwt_ext.forecast.training.ranks import joined
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = "127.0.0.1"
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ENVIRONMENT = os.environ | {

@@ -23,6 +23,8 @@ from interrupted_fits import (
 from cwt_ext.forecast import InputError, training_run
 from cwt_ext.forecast.training import run as run_module
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = "--epochs 3 --batch-size 16"
 CHECKPOINT = "checkpoint.safetensors"
 

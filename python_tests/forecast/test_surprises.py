@@ -32,11 +32,12 @@ def after_event(model, table, skip=0):
     return result[result["origin"].between(*table.index[[EVENT + skip, EVENT + 100]])]
 
 
-@pytest.fixture(scope="module", params=["cwtlstm", "linear"])
+@pytest.fixture(scope="module", params=[pytest.param("cwtlstm", marks=pytest.mark.slow), "linear"])
 def model(request):
     return small(48, 3, model=request.param, epochs=8, hidden=12).fit(steady(), "y")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("column", "size"), [("y", 8), ("y", -100), ("y", 1e4), ("feed", -50)])
 def test_a_step_is_not_forecast_to_reverse(model, column, size):
     result = after_event(model, changed(steady(), column, lambda _: size))
@@ -56,6 +57,7 @@ def test_a_first_shutdown_is_not_forecast_below_zero(model):
     assert after_event(model, table, skip=2)[["forecast", "lower_95"]].min().tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_meter_is_followed_through_its_reset():
     table = (steady()[["y"]] - 90).cumsum()
     table = changed(table, "y", lambda _: -table["y"].iloc[EVENT])
@@ -63,6 +65,7 @@ def test_a_meter_is_followed_through_its_reset():
     assert rmse(result) < 0.2 * rmse(result, "persistence")
 
 
+@pytest.mark.slow
 def test_a_spike_in_the_training_rows_is_no_precedent_for_a_step():
     table = changed(steady(), "y", lambda _: 40)
     table.iloc[500, 0] += 40
@@ -70,6 +73,7 @@ def test_a_spike_in_the_training_rows_is_no_precedent_for_a_step():
     assert rmse(result) < rmse(result, "persistence")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [1100, 1250])
 def test_a_shutdown_spoils_neither_the_choices_nor_the_update(start):
     table = steady(1800)
@@ -79,6 +83,7 @@ def test_a_shutdown_spoils_neither_the_choices_nor_the_update(start):
     assert rmse(model.update(known).backtest(table)) < 0.75
 
 
+@pytest.mark.slow
 def test_a_series_that_grows_keeps_its_pattern():
     days = np.arange(1000)
     noise = 0.02 * np.random.default_rng(0).normal(size=1000)
@@ -87,6 +92,7 @@ def test_a_series_that_grows_keeps_its_pattern():
     assert rmse(result) < 0.15 * rmse(result, "persistence")
 
 
+@pytest.mark.slow
 def test_a_record_move_of_a_leading_input_is_covered_and_believed_once_the_target_follows():
     random = np.random.default_rng(0)
     moves = random.normal(size=1500)
@@ -100,6 +106,7 @@ def test_a_record_move_of_a_leading_input_is_covered_and_believed_once_the_targe
     assert before["actual"].between(before["lower_95"], before["upper_95"]).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_short_random_walks_are_forecast_about_as_well_as_by_persistence():
     ratios = []
     for seed in range(12):

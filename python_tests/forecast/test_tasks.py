@@ -13,6 +13,7 @@ from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.tables import as_table
 
 
+@pytest.mark.slow
 def test_past_inputs_and_inputs_known_ahead_each_remove_their_share_of_the_error():
     table = plant(2000)
 
@@ -24,6 +25,7 @@ def test_past_inputs_and_inputs_known_ahead_each_remove_their_share_of_the_error
     assert error(known="plan") == pytest.approx(0.1, rel=0.25)
 
 
+@pytest.mark.slow
 def test_the_networks_learn_what_no_linear_model_can():
     random = np.random.default_rng(0)
     x = random.normal(size=2500)
@@ -34,6 +36,7 @@ def test_the_networks_learn_what_no_linear_model_can():
         assert rmse(model.backtest(table)) < 0.4 * linear
 
 
+@pytest.mark.slow
 def test_a_trend_is_followed_far_past_the_training_range():
     steps = np.arange(1000)
     noise = np.random.default_rng(0).normal(0, 0.3, 1000)
@@ -41,6 +44,7 @@ def test_a_trend_is_followed_far_past_the_training_range():
     assert rmse(small(24, 6).fit(table, "y").backtest(table)) < 0.45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_walk_is_forecast_as_well_as_by_persistence(seed):
     walks = np.random.default_rng(seed).normal(size=(1500, 3)).cumsum(axis=0)
@@ -49,6 +53,7 @@ def test_a_random_walk_is_forecast_as_well_as_by_persistence(seed):
     assert rmse(result) < 1.05 * rmse(result, "persistence")
 
 
+@pytest.mark.slow
 def test_many_targets_keep_their_own_units():
     table = plant().assign(big=lambda t: 1e5 - 1e3 * t["y"])
     result = small(horizon=2).fit(table, ["big", "y"], known="plan").backtest(table)
@@ -71,6 +76,7 @@ def test_known_inputs_come_from_trailing_rows_or_a_second_table():
         model.predict(history, future.iloc[:1])
 
 
+@pytest.mark.slow
 def test_text_known_ahead_is_used():
     table = plant()
     table["shift"] = np.where(table.pop("plan") > 0, "day", "night")
@@ -113,6 +119,7 @@ def test_a_soft_sensor_never_reads_its_target():
     np.testing.assert_allclose(estimates["forecast"][-120:], result["forecast"], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calendar", [True, False])
 def test_forecasts_from_a_fixed_local_time_across_a_clock_change(calendar):
     table = plant(1500, start="2021-02-01").tz_localize("UTC").tz_convert("Europe/Berlin")
@@ -172,6 +179,7 @@ def test_a_target_that_rests_at_zero_is_not_forecast_below_it():
     assert result[["forecast", "lower_95"]].min().tolist() == [0, 0]
 
 
+@pytest.mark.slow
 def test_updating_learns_from_the_newest_rows():
     table = plant(1500)
     table.iloc[700:, 0] += 3 * table["lead"].shift(2).iloc[700:]
@@ -252,6 +260,7 @@ def test_the_weekday_is_an_input_only_where_it_matters(weekend, cycles):
     assert small(model="persistence").fit(table, "y").describe()["calendar"] == cycles
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["y", "lead"])
 def test_a_glitch_in_the_training_rows_does_not_decide_the_fit(column):
     table = plant(1500)
@@ -259,6 +268,7 @@ def test_a_glitch_in_the_training_rows_does_not_decide_the_fit(column):
     assert rmse(small().fit(table, "y", known="plan").backtest(table)) < 0.13
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["y", "lead"])
 def test_a_level_that_moves_for_good_in_the_test_rows_is_followed(column):
     table = plant(1500)
@@ -269,6 +279,7 @@ def test_a_level_that_moves_for_good_in_the_test_rows_is_followed(column):
     assert rmse(settled) < 0.5 * rmse(settled, "persistence")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every", [4, 15])
 def test_a_target_that_is_read_only_now_and_then(every):
     table = plant(4000)
@@ -276,6 +287,7 @@ def test_a_target_that_is_read_only_now_and_then(every):
     assert rmse(small(horizon=2).fit(table, "y", known="plan").backtest(table)) < 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_any_small_task_gives_finite_ordered_forecasts_or_a_clear_refusal(seed, tmp_path):
     random = np.random.default_rng(seed)

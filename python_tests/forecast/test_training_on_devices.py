@@ -63,6 +63,7 @@ class NothingFromTheHost(TorchFunctionMode):
         return function(*arguments, **options or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", NETWORKS)
 def test_a_step_moves_nothing_between_host_and_device(monkeypatch, model):
     objective, origins, _, settings = training_arguments(monkeypatch, model, "cpu", "float32")
@@ -140,6 +141,7 @@ def test_mixed_precision_reaches_only_the_training_of_the_networks(monkeypatch, 
         Settings(precision="float16")
 
 
+@pytest.mark.slow
 def test_a_model_from_the_device_loads_on_a_cpu(device, tmp_path, monkeypatch):
     model = small(horizon=3, device=str(device)).fit(plant(), "y")
     expected = model.backtest(plant())["forecast"]

@@ -35,6 +35,7 @@ def test_recent_rows_alone_leave_good_weights_as_they_are(model, rows):
     assert model.backtest(TABLE)["time"].min() == TABLE.index[1500 + rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [0, 1500])
 def test_a_new_regime_is_learnt_with_or_without_the_history(model, start):
     table = TABLE.copy()
@@ -51,6 +52,7 @@ def test_weights_that_fail_their_trial_are_not_kept(model):
     assert "did worse" in model.describe()["last_update"]["reason"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [-40, np.linspace(20, 30, 100)])
 @pytest.mark.parametrize("start", [1700, 2000])
 def test_a_faulty_input_is_not_learnt_from(model, fault, start):
@@ -68,6 +70,7 @@ def test_an_input_that_has_moved_for_good_becomes_ordinary(model):
     assert (later(model.update(table[:2100], trial=False), table)["flags"] == "").all()
 
 
+@pytest.mark.slow
 def test_daily_updates_train_only_once_rows_have_gathered(model):
     model.update(TABLE[:1500])
     ends = range(1524, 1740, 24)
@@ -101,6 +104,7 @@ def test_a_failed_update_changes_nothing(model, monkeypatch):
     pd.testing.assert_frame_equal(model.backtest(TABLE), before[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decimals", [4, 1, 0])
 def test_trained_rows_are_known_when_rounded(decimals):
     table = plant(700, freq=None)
