@@ -26,7 +26,7 @@ from cwt_ext.nn.clock import (
 )
 from cwt_ext.nn.deferred_init import DeferredInit
 from cwt_ext.ops import shortcut
-from cwt_ext.ops.frozen import FrozenStack
+from cwt_ext.ops.frozen import FrozenStack, stack_of
 from cwt_ext.ops.library import clock_tensor
 from cwt_ext.ops.route import route_for
 from cwt_ext.ops.stack import run_stack
@@ -217,7 +217,7 @@ class ClockworkBase(DeferredInit):
             start, timing = 0, Timing(clock_tensor(clock), resets, aligned)
         call = Call(self.layer_config, x, batch_sizes, h0, c0, weights, start)
         if self._frozen is not None and route == "eager":
-            result = self._frozen.run(call, self.num_layers, timing)
+            result = stack_of(self).run(call, self.num_layers, timing)
         else:
             dropout = self.dropout if self.training else 0
             result = run_stack(call, self.num_layers, dropout, self.backend, route, timing)

@@ -17,7 +17,7 @@ from cwt_ext.backends.selection import resolve
 from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
 from cwt_ext.nn import inputs, layout, state_dicts
 from cwt_ext.ops import segments, shortcut
-from cwt_ext.ops.frozen import FrozenStack
+from cwt_ext.ops.frozen import FrozenStack, stack_of
 from cwt_ext.ops.library import clock_tensor
 from cwt_ext.ops.precision import autocast_dtype
 from cwt_ext.ops.route import Route, route_for
@@ -118,7 +118,7 @@ def _take_shortcut(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | N
 
 def _run(layer: DenseBase, call: Call, route: Route, timing: Timing | None = None) -> Result:
     if layer._frozen is not None and route == "eager":
-        return layer._frozen.run(call, layer.num_layers, timing)
+        return stack_of(layer).run(call, layer.num_layers, timing)
     dropout = layer.dropout if layer.training else 0
     return run_stack(call, layer.num_layers, dropout, "auto", route, timing)
 

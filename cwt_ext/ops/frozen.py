@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import is_
 from typing import Any, cast
 
 import torch
@@ -15,17 +16,29 @@ from cwt_ext.ops import segments
 DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 
 
+def stack_of(layer: Any) -> "FrozenStack":
+    """The layer's frozen stack: a new one if its parameters were swapped for others."""
+    if not layer._frozen.serves(layer):
+        layer._frozen = FrozenStack(layer._frozen.dtype, [*layer._parameters.values()])
+    return layer._frozen
+
+
 class FrozenStack:
     """Takes the place of `run_stack` in eager calls. It keeps the weights of the first one."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, parameters: Sequence[Tensor] = ()) -> None:
         self.dtype = dtype
+        self.parameters = parameters
         self.weights: Sequence[Tensor] = ()
         self._kernels = cast(Any, require_kernels(torch.device("cpu")))
         self.packed = self._kernels.packed_weights(dtype)
 
     def __reduce__(self) -> tuple:
         return FrozenStack, (self.dtype,)
+
+    def serves(self, layer: Any) -> bool:
+        own = layer._parameters.values()
+        return len(own) == len(self.parameters) and all(map(is_, own, self.parameters))
 
     def run(self, call: Call, layers: int, timing: Timing | None = None) -> Result:
         weight = call.weights[0]

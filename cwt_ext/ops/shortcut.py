@@ -39,6 +39,10 @@ def run(
         return None
     operands = [input] if h is None else [input, h] if c is None else [input, h, c]
     if (frozen := layer._frozen) is not None:
+        if not frozen.serves(layer):
+            return None
+        if torch.is_grad_enabled():
+            operands += frozen.parameters
         weights, packed = frozen.weights, frozen.packed
     elif layer.training and layer.dropout:
         return None

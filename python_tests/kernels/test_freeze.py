@@ -239,3 +239,14 @@ def test_mistakes_are_named():
         freeze(layer)(torch.randn(4, 2, 6))
     with pytest.raises(RuntimeError, match=r"was moved to torch\.float64"):
         freeze(layer).double()(torch.randn(4, 2, 5).double())
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, CWTLSTM])
+def test_borrowed_weights_serve_one_call_and_thawed_ones_are_refused_a_gradient(kind):
+    own, other, x = kind(6, 16), kind(6, 16), torch.randn(9, 5, 6)
+    frozen = freeze(own)
+    for _ in range(2):
+        borrowed = torch.func.functional_call(frozen, other.state_dict(), x)
+        torch.testing.assert_close([borrowed[0], frozen(x)[0]], [other(x)[0], own(x)[0]])
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        frozen.requires_grad_()(x)[0].sum().backward()
