@@ -58,6 +58,10 @@ class Ranks:
         """Rank zero does the work. All wait, and get its result or the user's error."""
         return work()
 
+    def first_does(self, work: Callable[[], T]) -> T:
+        """`on_rank_zero`, under the name that the manual of 0.1 gave it."""
+        return self.on_rank_zero(work)
+
     def share(self, work: Callable[[Job], T], jobs: Sequence[Job]) -> list[T]:
         """Each job is done once, by whichever rank is free. All get every result, in order."""
         return [work(job) for job in jobs]
