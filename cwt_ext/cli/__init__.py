@@ -3,8 +3,6 @@
 import io
 import sys
 
-import typer
-
 from cwt_ext.cli.attention import attention
 from cwt_ext.cli.compare import compare
 from cwt_ext.cli.explain import explain
@@ -12,18 +10,13 @@ from cwt_ext.cli.fit import demo, fit
 from cwt_ext.cli.forecast import forecast
 from cwt_ext.cli.info import info
 from cwt_ext.cli.inspect import inspect
+from cwt_ext.cli.root import app
 from cwt_ext.cli.score import score
 from cwt_ext.cli.sweep import sweep
 from cwt_ext.cli.update import update
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
 
-app = typer.Typer(
-    help="Forecast a logger's readings with the Clockwork Triggered LSTM.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
 for command in (
     demo,
     info,

@@ -8,6 +8,8 @@ from typing import Any
 
 import typer
 
+from cwt_ext.cli.root import app
+
 _ARGUMENT = re.compile(r"`(\w+)(?:=([^`]+))?`")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SPELT_OTHERWISE = {"`dayfirst=False`": "--monthfirst", "`unused`": "--drop"}
@@ -37,8 +39,6 @@ def _as_flag(argument: re.Match[str]) -> str:
 
 @functools.cache
 def _flags() -> set[str]:
-    from cwt_ext.cli import app
-
     group: Any = typer.main.get_command(app)
     parameters = (each for command in group.commands.values() for each in command.params)
     return {flag for each in parameters for flag in each.opts}
