@@ -13,6 +13,7 @@ import torch
 from cwt_ext import CWTLSTM, _cpu
 from cwt_ext.backends.native import cpu
 
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 CONFIG = _cpu.LayerConfig("lstm", (1, 2), (3, 2), False)
 
 
@@ -159,6 +160,7 @@ def test_recycled_memory_is_never_shared_with_a_live_tensor():
     assert torch.equal(torch.stack(last_steps), torch.stack(expected))
 
 
+@pytest.mark.skipif(SANITIZED, reason="which aborts on such a size")
 def test_memory_that_cannot_be_had_raises_what_torch_raises():
     layer, input = CWTLSTM(1, 64), torch.zeros(()).expand(2**22, 2**22, 1)
     for allocate in (lambda: torch.empty(2**50), lambda: layer(input)):
@@ -166,7 +168,7 @@ def test_memory_that_cannot_be_had_raises_what_torch_raises():
             allocate()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux" or SANITIZED, reason="reads /proc")
 @pytest.mark.parametrize("megabytes", [1.05, 2.1])
 def test_kept_outputs_take_little_more_than_their_size(megabytes):
     def mapped():
@@ -224,6 +226,6 @@ def test_the_kernels_use_torchs_threads():
     assert cpu.threaded
 
 
-@pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="make sanitize only")
+@pytest.mark.skipif(not SANITIZED, reason="make sanitize only")
 def test_a_sanitized_run_uses_a_sanitized_build():
     assert b"__asan_report" in Path(_cpu.__file__).read_bytes()
