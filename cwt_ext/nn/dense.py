@@ -81,6 +81,8 @@ class RNN(DenseBase, nn.RNN):
 
 @outside_dynamo
 def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
+    if resets is None and layer.mode != "LSTM" and _torch_trains_faster(layer, input):
+        return layer._torch_forward(input, hx)
     if resets is None and (results := _take_shortcut(layer, input, hx)):
         return results
     if isinstance(input, torch.fx.Proxy) and type(layer).forward is DenseBase.forward:
@@ -94,6 +96,15 @@ def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, A
         with without_autocast(call.input.device):
             return _like_torch(layer, input, _run(layer, converted(call, torch.float32), "eager"))
     return _like_torch(layer, input, _run(layer, call, "eager"))
+
+
+def _torch_trains_faster(layer: DenseBase, input: Any) -> bool:
+    """Over a step or two, packing a wide GRU's or RNN's weights and gradients does not pay."""
+    if layer.hidden_size < 256 or not torch.is_grad_enabled() or layer._frozen is not None:
+        return False
+    if type(input) is not torch.Tensor or not input.is_cpu or input.dim() < 2:
+        return False
+    return input.shape[-2 if layer.batch_first else 0] <= 2
 
 
 def _take_shortcut(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | None:

@@ -14,15 +14,14 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_sequence
 
 import cwt_ext
-from cwt_ext import accelerate
-from cwt_ext.backends.native import cpu
+from cwt_ext import _cpu, accelerate
 
 KINDS = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 
 
 @pytest.fixture
 def kernel_calls():
-    with mock.patch.object(cpu, "forward", wraps=cpu.forward) as spy:
+    with mock.patch.object(_cpu, "forward", wraps=_cpu.forward) as spy:
         yield spy
 
 
@@ -263,3 +262,15 @@ def test_exported_resets_stay_an_input():
 def test_accelerate_takes_only_modules():
     with pytest.raises(TypeError, match="got dict"):
         accelerate({})
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_wide_gru_leaves_single_training_steps_to_torch(kernel_calls, batch_first):
+    layer = cwt_ext.GRU(3, 256, batch_first=batch_first)
+    step, steps = (torch.randn(n, 4, 3).transpose(0, int(batch_first)) for n in (1, 3))
+    layer(step)
+    assert not kernel_calls.called
+    layer(steps)
+    with torch.no_grad():
+        layer(step)
+    assert kernel_calls.call_count == 2
