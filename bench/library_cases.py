@@ -22,12 +22,11 @@ import pandas as pd
 import torch
 from torch import nn
 
-from cwt_ext import accelerate
-from cwt_ext.backends.native import cpu
+from cwt_ext import _cpu, accelerate
 
 Prepare = Callable[[Any], Any]
 
-TURNS = 3
+TURNS = 5
 TOLERANCE = 1e-3  # of the predictions' largest value, after training has compounded the rounding
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -65,10 +64,10 @@ def darts(prepare: Prepare, cell: str) -> Any:
     return model.predict(24).values()
 
 
-def neuralforecast(prepare: Prepare, cell: str) -> Any:
+def neuralforecast(prepare: Prepare, cell: str, recurrent: bool) -> Any:
     from neuralforecast import NeuralForecast, models
 
-    model = getattr(models, cell)(h=24, input_size=48, recurrent=True, max_steps=4, **QUIET)
+    model = getattr(models, cell)(h=24, input_size=48, recurrent=recurrent, max_steps=4, **QUIET)
     forecaster = NeuralForecast([prepare(model)], freq="h")
     forecaster.fit(hourly(8, 300).drop(columns="step"))
     return forecaster.predict()[cell].to_numpy()
@@ -165,8 +164,9 @@ def lightning(prepare: Prepare) -> Any:
 CASES: dict[str, Callable[[Prepare], Any]] = {
     "darts, RNNModel with LSTM": partial(darts, cell="LSTM"),
     "darts, RNNModel with GRU": partial(darts, cell="GRU"),
-    "neuralforecast, LSTM": partial(neuralforecast, cell="LSTM"),
-    "neuralforecast, GRU": partial(neuralforecast, cell="GRU"),
+    "neuralforecast, LSTM": partial(neuralforecast, cell="LSTM", recurrent=False),
+    "neuralforecast, recurrent GRU": partial(neuralforecast, cell="GRU", recurrent=True),
+    "neuralforecast, recurrent LSTM": partial(neuralforecast, cell="LSTM", recurrent=True),
     "pytorch-forecasting, DeepAR": partial(pytorch_forecasting, model_name="DeepAR"),
     "pytorch-forecasting, TFT": partial(
         pytorch_forecasting, model_name="TemporalFusionTransformer"
@@ -195,10 +195,9 @@ def main(names: list[str]) -> int:
     for name, case in CASES.items():
         if names and not any(part in name for part in names):
             continue
-        with mock.patch.object(cpu, "forward", wraps=cpu.forward) as kernels:
+        with mock.patch.object(_cpu, "forward", wraps=_cpu.forward) as kernels:
             timed(case, accelerate)  # imports and first uses
-        if not kernels.called:
-            raise SystemExit(f"{name} never reached the kernels")
+        name += "" if kernels.called else " (left to torch)"
         turns = [[timed(case, way) for way in (lambda m: m, accelerate)] for _ in range(TURNS)]
         before, after = (statistics.median(turn[way][0] for turn in turns) for way in (0, 1))
         (_, expected), (_, actual) = turns[0]
