@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from cwt_ext.onnx import export_onnx
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CWTLSTM",
     "GRU",
