@@ -14,6 +14,7 @@ import pandas as pd
 
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.dataset import Dataset
+from cwt_ext.forecast.data.leaps import leapt_rows
 from cwt_ext.forecast.evaluation.scenarios import point_forecast
 from cwt_ext.forecast.fitted import Fitted
 from cwt_ext.forecast.fitting import train_further
@@ -29,6 +30,9 @@ _FEWEST_WINDOWS = 8
 _BLOCKS = 6
 _NEW_REGIME = 0.5  # recent rows alone must cut the squared error to this share
 _TOLERATED = 1.02
+_REMEDY = (
+    "The model is unchanged. After a drift, give the whole history; after a real step, fit again."
+)
 
 Train = Callable[[Model, np.ndarray], None]
 
@@ -53,12 +57,13 @@ def updated(
     cutoff = TrainingCutoff.of(data, everything)
     result = replace(fitted, seen=fitted.seen.joined(cutoff), summary=dict(fitted.summary))
 
-    fresh = data.at_time_of_day(data.origins(untrained), settings.origin_time)
+    usable = everything & ~_leapt(data, ~untrained) if trial else everything
+    fresh = data.at_time_of_day(data.origins(untrained & usable), settings.origin_time)
     if len(news := fresh[unseen[fresh + settings.horizon]]):
         forecast = point_forecast(fitted.model, data, news)
         result.calibration = fitted.calibration.updated(data, news, forecast, settings.intervals)
 
-    origins = data.learnable(everything, settings.origin_time)
+    origins = data.learnable(usable, settings.origin_time)
     learnt = fitted.summary.get("learnt_windows", fitted.summary["training_windows"])
     is_whole = len(origins) >= _WHOLE * learnt
     reason = None
@@ -71,7 +76,7 @@ def updated(
     if reason is None:
         result.model, result.schema = deepcopy(fitted.model), data.schema
         train(result.model, origins)
-        data.measure(everything)
+        data.measure(usable)
         result.trained = fitted.trained.joined(cutoff)
         result.summary["learnt_windows"] = max(learnt, len(origins))
     result.summary["updated"] = True
@@ -81,6 +86,16 @@ def updated(
         "reason": reason,
     }
     return result
+
+
+def _leapt(data: Dataset, learnt: np.ndarray) -> np.ndarray:
+    """The trial cannot see another unit, since it judges by the same rows."""
+    schema, leapt = data.schema, np.zeros(len(learnt), bool)
+    for column in schema.targets + schema.past + schema.known:
+        if not column.categories:
+            rows = leapt_rows(data, column, data.trace(column).readings, _REMEDY, learnt)
+            leapt |= rows & (column in schema.targets)  # the input check sees to the others
+    return leapt
 
 
 def _objection(

@@ -148,3 +148,8 @@ def test_the_manual_s_script(model, tmp_path):
     assert "What is coming" in (tmp_path / "out/1.html").read_text("utf-8")
     assert Forecaster.load(tmp_path / "run").score(GROWN)["points"] == 1000 - 724
     assert day() == 1
+
+    saved = (tmp_path / "run/model.json").read_bytes()
+    GROWN[:800].assign(lead=GROWN["lead"][:760]).to_csv(tmp_path / "plant.csv")
+    assert day() == 3
+    assert (tmp_path / "run/model.json").read_bytes() == saved

@@ -78,6 +78,49 @@ def test_daily_updates_train_only_once_rows_have_gathered(model):
     assert retrained == [False, False, False, True] * 2 + [False]
 
 
+@pytest.mark.parametrize("factor", [(1.8, 32), (1000, 0), (1, -273)])
+@pytest.mark.parametrize(("start", "change"), [(0, 0), (1500, 0), (0, 1800), (0, 2095)])
+def test_a_target_in_another_unit_is_refused(model, factor, start, change):
+    table, before = TABLE[:2100].copy(), model.fitted
+    table.iloc[change:, 0] = factor[0] * table["y"].iloc[change:] + factor[1]
+    with pytest.raises(InputError, match=r"'y' reads about.*another unit"):
+        model.update(table[start:])
+    assert model.fitted is before
+
+
+def test_a_nearby_unit_shows_in_the_rows_already_learnt(model):
+    with pytest.raises(InputError, match=r"'y'.*another unit"):
+        model.update(TABLE.assign(y=1.6 * TABLE["y"]))
+
+
+def test_another_unit_is_refused_in_an_input_and_in_a_soft_sensor_s_target(model):
+    with pytest.raises(InputError, match=r"'lead'.*since 2021-05-15 00:00"):
+        model.update(TABLE.assign(lead=TABLE["lead"] + 273 * (np.arange(2600) >= 1800)))
+    sensor = small(model="linear", horizon=0).fit(TABLE[:600], "y")
+    with pytest.raises(InputError, match=r"'y'.*another unit"):
+        sensor.update(TABLE.assign(y=1.8 * TABLE["y"] + 32))
+
+
+@pytest.mark.slow
+def test_a_past_stretch_in_another_unit_is_not_learnt(model):
+    table, before = TABLE[:2100].copy(), rmse(later(model))
+    table.iloc[1500:1900, 0] = 1.8 * table["y"].iloc[1500:1900] + 32
+    assert rmse(later(model.update(table))) < 1.05 * before
+    with pytest.raises(InputError, match="another unit"):
+        model.update(table[:1900])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grows", [False, True])
+def test_drift_and_growth_far_out_of_the_range_are_learnt(model, grows):
+    age = (np.arange(2600) - 1500).clip(0)
+    table = TABLE.assign(y=TABLE["y"] * np.exp(age / 400) if grows else TABLE["y"] + age / 10)
+    before = rmse(later(model, table))
+    assert model.update(table[:2100]).describe()["last_update"]["retrained"]
+    assert rmse(later(model, table)) < before
+    assert model.update(table[2050:2200]).describe()["last_update"]["new_rows"] == 100
+
+
 def test_the_intervals_take_in_larger_errors(model):
     noisy = TABLE.assign(y=TABLE["y"] + np.random.default_rng(1).normal(0, 0.3, len(TABLE)))
 

@@ -22,7 +22,7 @@ def bounded(values: np.ndarray, data: Dataset, origins: np.ndarray) -> np.ndarra
     for number, column in enumerate(schema.targets):
         own, latest = values[..., number], data.latest[:, number]
         low, high = data.valid_range(column.name)
-        if column.profile and column.profile.never_falls:
+        if schema.horizon and column.profile and column.profile.never_falls:
             risen = np.fmax(np.maximum.accumulate(own, axis=-1), latest[origins, None])
             np.copyto(own, risen, where=never(np.diff(latest, prepend=np.nan) < 0))
         if column.is_never_negative and low is None:

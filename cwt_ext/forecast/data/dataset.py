@@ -118,6 +118,7 @@ class Dataset:
         ordinary = ordinary if 2 * ordinary.sum() >= rows.sum() else rows
         for column in self.schema.inputs:
             column.closed = find_closed(self.table, pd.notna(self.table.columns[column.name]), rows)
+        for column in self.schema.targets + self.schema.past + self.schema.known:
             if not column.categories:
                 profile = Profile.measure(self.trace(column), ordinary, self.schema.window)
                 column.profile = profile or column.profile
