@@ -63,7 +63,8 @@ class Fitted:
                 _conforms(part, type(part)), f"a value in {type(part).__name__} has another type"
             )
         for cutoff in (seen, trained):
-            pd.Timestamp(cutoff.until or 0)
+            for time in (cutoff.until or 0, *cutoff.ends.values()):
+                pd.Timestamp(time)
         _require_sizes(schema, calibration, settings)
 
         model = model_class(settings.model)(settings, schema.layout)

@@ -149,7 +149,8 @@ class Forecaster:
                 samples = place_samples(as_table(lab, like=data.schema.lab_reading), data)
             frame = forecast_frame(data, origins, outcome, scored=True, samples=samples)
         if frame.empty:
-            until = f" up to {seen.until}" if seen.until else ""
+            last = seen.last_time(next(iter(tidy.spans)))
+            until = f" up to {last}" if last else ""
             raise InputError(
                 f"nothing to back-test: the model has trained on the rows{until}, and the table "
                 f"has no unseen horizon of {self.settings.horizon} with a reading of the target "

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from cwt_ext.forecast.data.cutoff import TrainingCutoff
+from cwt_ext.forecast.data.cutoff import reached
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.leaps import leapt_rows
 from cwt_ext.forecast.evaluation.scenarios import point_forecast
@@ -50,14 +50,13 @@ def updated(
     def train(model: Model, origins: np.ndarray) -> None:
         train_further(model, data, origins, progress, run)
 
-    everything = np.ones(len(data.times), bool)
+    taken = reached(data)
     unseen, untrained = (
         replace(cutoff, test_rows=None).unseen(data) for cutoff in (fitted.seen, fitted.trained)
     )
-    cutoff = TrainingCutoff.of(data, everything)
-    result = replace(fitted, seen=fitted.seen.joined(cutoff), summary=dict(fitted.summary))
+    result = replace(fitted, seen=fitted.seen.advanced(data, taken), summary=dict(fitted.summary))
 
-    usable = everything & ~_leapt(data, ~untrained) if trial else everything
+    usable = taken & ~_leapt(data, ~untrained) if trial else taken
     fresh = data.at_time_of_day(data.origins(untrained & usable), settings.origin_time)
     if len(news := fresh[unseen[fresh + settings.horizon]]):
         forecast = point_forecast(fitted.model, data, news)
@@ -77,11 +76,11 @@ def updated(
         result.model, result.schema = deepcopy(fitted.model), data.schema
         train(result.model, origins)
         data.measure(usable)
-        result.trained = fitted.trained.joined(cutoff)
+        result.trained = fitted.trained.advanced(data, taken)
         result.summary["learnt_windows"] = max(learnt, len(origins))
     result.summary["updated"] = True
     result.summary["last_update"] = {
-        "new_rows": int(unseen.sum()),
+        "new_rows": int((unseen & taken).sum()),
         "retrained": reason is None,
         "reason": reason,
     }

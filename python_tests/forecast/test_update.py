@@ -5,9 +5,9 @@ from copy import deepcopy
 import numpy as np
 import pandas as pd
 import pytest
-from forecast_cases import plant, rmse, small
+from forecast_cases import fleet, plant, rmse, small
 
-from cwt_ext.forecast import InputError
+from cwt_ext.forecast import Forecaster, InputError
 
 TABLE = plant(2600)
 
@@ -119,6 +119,35 @@ def test_drift_and_growth_far_out_of_the_range_are_learnt(model, grows):
     assert model.update(table[:2100]).describe()["last_update"]["retrained"]
     assert rmse(later(model, table)) < before
     assert model.update(table[2050:2200]).describe()["last_update"]["new_rows"] == 100
+
+
+@pytest.mark.parametrize("days", [[30], [3], [30, 60], [30] * 5])
+def test_dates_mistyped_ahead_do_not_move_the_cutoff(model, days):
+    table = TABLE[:1530].reset_index()
+    table.loc[table.index[-10 : len(days) - 10], "time"] += pd.to_timedelta(days, "D")
+    assert model.update(table).describe()["last_update"]["new_rows"] == 330
+    assert model.backtest(TABLE)["time"].min() == TABLE.index[1530]
+
+
+def test_rows_of_known_inputs_alone_do_not_move_the_cutoff(model):
+    model.update(TABLE[1500:1600].assign(y=TABLE["y"][:1530], lead=TABLE["lead"][:1530]))
+    assert model.backtest(TABLE)["time"].min() == TABLE.index[1530]
+
+
+def test_rows_after_a_real_outage_move_the_cutoff(model):
+    model.update(pd.concat([TABLE[1450:1500], TABLE[2000:2012]]))
+    assert model.backtest(TABLE)["time"].min() == TABLE.index[2012]
+
+
+def test_an_update_of_one_series_leaves_the_others_unseen(tmp_path):
+    table = fleet()
+    early = table[table["time"] < TABLE.index[300]]
+    model = small(model="linear").fit(early, "y", series="site").update(early)
+    model.update(table[table["site"] == "south"][:350]).save(tmp_path)
+    model = Forecaster.load(tmp_path)
+    first = model.backtest(table).groupby("series", observed=True)["time"].min()
+    assert first.to_dict() == {"north": TABLE.index[300], "south": TABLE.index[350]}
+    assert model.update(table).describe()["last_update"]["new_rows"] == 150
 
 
 def test_the_intervals_take_in_larger_errors(model):

@@ -1,13 +1,15 @@
 """Which rows a model has learnt from, so that a back-test never scores them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 
 import numpy as np
 import pandas as pd
 
 from cwt_ext.forecast.data.dataset import Dataset
+from cwt_ext.forecast.data.hours import is_open
+from cwt_ext.forecast.data.schema import missing_share
 
 _RUN = 12
 _EXCERPT = 32
@@ -26,6 +28,7 @@ class TrainingCutoff:
     test_rows: int | None  # where a split left rows unused, how many came before them
     # Each is a series' name, some consecutive values, and how many seen rows followed them.
     excerpts: list[tuple[str | None, list[float], int]] = field(default_factory=list)
+    ends: dict[str, str] = field(default_factory=dict)  # of the series updated beyond `until`
 
     @classmethod
     def of(cls, data: Dataset, seen: np.ndarray, test_rows: int | None = None) -> "TrainingCutoff":
@@ -48,18 +51,34 @@ class TrainingCutoff:
                 marks[str(mark)] = max(last - int(row), marks.get(str(mark), 0))
         return cls(None, marks, test_rows, excerpts)
 
-    def joined(self, later: "TrainingCutoff") -> "TrainingCutoff":
-        times = [time for time in (self.until, later.until) if time is not None]
-        until = max(times, key=lambda t: _in_zone(t, pd.Timestamp(times[-1]).tz), default=None)
-        excerpts = self.excerpts + later.excerpts
-        return TrainingCutoff(until, self.marks | later.marks, None, excerpts)
+    def advanced(self, data: Dataset, seen: np.ndarray) -> "TrainingCutoff":
+        """With these rows seen too. Each series moves by its own rows alone."""
+        if self.until is None:
+            later = TrainingCutoff.of(data, seen)
+            excerpts = self.excerpts + later.excerpts
+            return TrainingCutoff(None, self.marks | later.marks, None, excerpts)
+        moved = replace(self, test_rows=None)
+        new, ends = seen & moved.unseen(data), dict(self.ends)
+        for name, span in data.table.spans.items():
+            if len(times := data.times[span][new[span]]):
+                if name is None:
+                    return replace(moved, until=times[-1].isoformat())
+                ends[name] = times[-1].isoformat()
+        return replace(moved, ends=ends)
+
+    def last_time(self, series: str | None) -> str | None:
+        return self.until if series is None else self.ends.get(series, self.until)
 
     def unseen(self, data: Dataset) -> np.ndarray:
         """For each row, whether it may be scored."""
         if self.until is not None:
+            zone = getattr(data.times, "tz", None)
             times = data.times.unique().sort_values()
-            later = times > _in_zone(self.until, getattr(times, "tz", None))
-            return data.times.isin(times[later][: self.test_rows])
+            unseen = data.times.isin(times[times > _in_zone(self.until, zone)][: self.test_rows])
+            for name, span in data.table.spans.items():
+                if name in self.ends:
+                    unseen[span] &= data.times[span] > _in_zone(self.ends[name], zone)
+            return unseen
         unseen = np.zeros(len(data.times), bool)
         for name, span in data.table.spans.items():
             values = data.actual[span, 0]
@@ -94,6 +113,31 @@ class TrainingCutoff:
             if len(starts):
                 seen = max(seen, int(rows[starts[0] + len(excerpt) - 1]) + following + 1)
         return seen
+
+
+def reached(data: Dataset) -> np.ndarray:
+    """Each series' rows up to its last reading of a target that is surely in the past.
+
+    A few rows beyond a long gap may have a mistyped date. They wait until a window of them exists.
+    """
+    schema = data.schema
+    if not isinstance(data.times, pd.DatetimeIndex):
+        return np.ones(len(data.times), bool)
+    columns = schema.targets + schema.past
+    measured = missing_share(data.table, [column.name for column in columns]) < 1
+    clock = np.cumsum(np.any([is_open(data.table, column.closed) for column in columns], axis=0))
+    result = np.zeros(len(clock), bool)
+    for span in data.table.spans.values():
+        rows = span.start + np.flatnonzero(measured[span])
+        if len(gaps := np.diff(clock[rows])):
+            gaps, after = gaps / max(1, np.median(gaps)), np.arange(len(gaps), 0, -1)
+            few = after < np.minimum(gaps, min(max(2, schema.window), len(rows) / 2))
+            rows = rows[
+                np.append(True, ~np.logical_or.accumulate(few & (gaps > schema.max_gap + 1)))
+            ]
+        if len(rows := rows[~np.isnan(data.actual[rows]).all(axis=1)]):
+            result[span.start : rows[-1] + 1] = True
+    return result
 
 
 def _excerpts(values: np.ndarray, count: int) -> Iterator[tuple[list[float], int]]:
