@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 
 from cwt_ext.errors import InputError
@@ -130,6 +131,8 @@ def fit_table(
         "not_backtested": plan.not_backtested,
         "updated": False,
     }
+    if table.series is not None:
+        summary["validation_rmse_by_series"] = _rmse_by_series(plan, squares)
     test_rows = data.times[parts == TEST].nunique() if (parts == UNUSED).any() else None
     seen = TrainingCutoff.of(data, parts < TEST, test_rows)
     return Fitted(schema, model, calibration, seen, seen, summary)
@@ -145,6 +148,16 @@ def train_further(
     learnt = data.tensor(origins)
     model.update(Task(data.windows, learnt, learnt[:0], progress, run))
     _follow_rank_zero(model, run.ranks)
+
+
+def _rmse_by_series(plan: _Plan, squares: np.ma.MaskedArray) -> dict[str, dict[str, float]]:
+    data = plan.calibrating
+    names = np.array(list(data.table.spans))[data.series[plan.checked]]
+    targets = [column.name for column in data.schema.targets]
+    means = (
+        pd.DataFrame(squares.mean(axis=1).filled(np.nan), names, targets).groupby(level=0).mean()
+    )
+    return {name: (means[name].dropna() ** 0.5).to_dict() for name in targets}
 
 
 def _calibrate(model: Model, plan: _Plan, forecast: np.ndarray, settings: Settings) -> Calibration:

@@ -171,7 +171,7 @@ class Forecaster:
         """
         backtest, described = self.backtest(table, lab=lab), self.describe()
         scored = {"start": str(backtest["time"].min()), "end": str(backtest["time"].max())}
-        found = drift(backtest, described, reference)
+        found = drift(backtest, self.fitted.schema, described, reference)
         return {**score(backtest), **described, "scored": scored, "drift": found}
 
     def explain(self, table: Source) -> dict[str, Any]:

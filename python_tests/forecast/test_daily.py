@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from forecast_cases import plant, rmse, small
+from forecast_cases import fleet, plant, rmse, small
 
 from cwt_ext.cli import main
 from cwt_ext.forecast import Forecaster, InputError, score
@@ -54,11 +54,11 @@ def test_drift_is_found(model):
         ([2.0] * 4, None),
     ],
 )
-def test_older_rows_dilute_no_drift_and_a_few_bad_ones_are_none(errors, since):
+def test_older_rows_dilute_no_drift_and_a_few_bad_ones_are_none(model, errors, since):
     rows = pd.DataFrame(
         {"origin": range(len(errors)), "target": "y", "actual": 0, "forecast": errors}
     )
-    found = drift(rows, {}, {"targets": {"y": {"rmse": 1}}})["targets"]["y"]
+    found = drift(rows, model.fitted.schema, {}, {"targets": {"y": {"rmse": 1}}})["targets"]["y"]
     assert (found["since"] if found["drifted"] else None) == since
 
 
@@ -80,6 +80,23 @@ def test_a_large_target_hides_no_drift_of_a_small_one():
         "y": True,
     }
     assert "'y' has drifted" in found["verdict"]
+
+
+@pytest.mark.parametrize("earlier", [None, "by series", "pooled"])
+def test_each_series_drifts_from_its_own_error(earlier):
+    table = fleet(700)
+    late, is_small = table["time"] >= GROWN.index[400], table["site"] == "north"
+    model = small(model="linear").fit(table[~late], "y", series="site")
+    reference = earlier and score(model.backtest(table[~late]))
+    if earlier == "pooled":  # as earlier releases wrote it
+        del reference["targets"]["y"]["rmse_by_series"]
+    for healthy in (table, table[is_small], table[~is_small]):
+        assert model.score(healthy, reference=reference)["drift"]["drifted"] is False
+
+    noise = np.random.default_rng(1).normal(0, 8, len(table)) * (late & is_small)
+    found = model.score(table.assign(y=table["y"] + noise), reference=reference)["drift"]
+    assert found["drifted"] and found["targets"]["y"]["series"] == ["north"]
+    assert "drifted in 'north'" in found["verdict"]
 
 
 @pytest.mark.slow

@@ -127,6 +127,8 @@ def _target_scores(rows: pd.DataFrame, large: np.ndarray) -> dict[str, Any]:
         "loses_to": [name for name in rivals if _is_worse(scores["rmse"], rivals[name])],
         "losing_series": [str(s["series"]) for s in series if _is_worse(s["rmse"], s[best])],
     }
+    if series:
+        scores["rmse_by_series"] = {str(s["series"]): s["rmse"] for s in series}
     steps = scores_by("step", rows, list(scores["baselines"]))
     verdict = target_verdict(scores, len(series), is_soft_sensor=not rows["step"].any())
     return scores | {"verdict": verdict, "steps": steps}
