@@ -25,6 +25,7 @@ _FIRST_SHARE = 0.75
 _CLOSE_ENOUGH_TO_CORRECT = 0.25
 _RESAMPLES = 200
 _FEW_ORIGINS = 10
+_FEW_HORIZONS = 5  # of validation origins: on fewer, the networks would win the blend by luck
 
 
 class Recurrent(TorchModel):
@@ -76,7 +77,9 @@ class Recurrent(TorchModel):
         validation = spread_out(task.validation, _SAMPLED_WINDOWS)
         if self.linear:
             self.linear.fit(task)
-            if min(len(task.train), len(validation)) < _FEW_ORIGINS:
+            if min(len(task.train), len(validation)) < max(
+                _FEW_ORIGINS, _FEW_HORIZONS * self.layout.steps
+            ):
                 self.blend_weights.zero_()
                 return
         objective = _Objective(self, task.windows, task.train, validation)
