@@ -47,8 +47,10 @@ def _resamples(draft: Draft, spec: Spec) -> bool:
 
 def _counts(column: Any) -> bool:
     """Whether it holds whole numbers that rise and fall, from near zero but without it."""
-    whole = isinstance(column, np.ndarray) and (column[:99] % 1 == 0).all()
-    return whole and 1 <= column.min() <= column.max() / 3 and np.mean(np.diff(column) < 0) > 0.1
+    if not isinstance(column, np.ndarray) or (column[:99] % 1 > 0).any():
+        return False
+    low, high, falls = np.fmin.reduce(column), np.fmax.reduce(column), np.diff(column) < 0
+    return bool(1 <= low <= max(1, high / 3) and falls.sum() > (column > low).sum() / 10)
 
 
 def _question_absent(name: str, times: pd.Index, series: Any, grid: Grid | None) -> None:
