@@ -43,6 +43,21 @@ def test_nor_are_they_when_the_second_series_is_short_or_comes_later():
             as_table(both, like=like)
 
 
+def test_the_last_of_each_period_drops_no_series():
+    options = {"resample": "1W", "aggregate": "last"}
+    with pytest.raises(InputError, match=r"`series=\['store', 'item'\]`"):
+        as_table(SALES, series="store", **options)
+    table = as_table(SALES, series=["store", "item"], **options)
+    lasts = [table.frame["sold"].iloc[span.stop - 1] for span in table.spans.values()]
+    assert lasts == [size + 59 / 64 for size in SIZES.values()]
+
+
+@pytest.mark.parametrize("series", [["store", "item"], ["store", "store"]])
+def test_a_key_that_is_named_twice(series):
+    with pytest.raises(InputError, match="named twice"):
+        as_table(SALES, series=series, pivot="item")
+
+
 def test_a_slip_in_a_series_name_is_mended_unless_the_key_is_named():
     tea = SALES[SALES["item"] == "tea"].sort_values(["store", "date"]).reset_index(drop=True)
     tea.loc[5, "store"] = "North."
@@ -124,6 +139,18 @@ def test_a_sparse_table_of_counts(step, zone, share):
     assert list(table.frame.index) == list(full.index)
     assert as_table(sparse, like=table.settings).frame.equals(table.frame)
     assert as_table(sparse, series="part", absent="missing").frame["n"].min() >= 1
+
+
+@pytest.mark.parametrize("blank", [False, True])
+def test_rare_sales_of_one_or_two(blank):
+    units = np.random.default_rng(0).poisson(0.15, 730).clip(max=2).astype(float)
+    units[[0, -1]] = 1, np.nan if blank else 1
+    sparse = pd.DataFrame({"units": units}, pd.date_range("2023", periods=730))[units != 0]
+    with pytest.raises(InputError, match="`absent='zero'`"):
+        as_table(sparse)
+    np.testing.assert_equal(as_table(sparse, absent="zero").frame["units"].to_numpy(), units)
+    modes = sparse.assign(units=1 + np.arange(len(sparse)) // 30 % 2, status=1)
+    assert as_table(modes).frame["units"].min() == 1
 
 
 def test_an_empty_cell_is_not_an_absent_row():

@@ -24,6 +24,8 @@ _VALUE_NAME = re.compile(r"(?i)(?:var|tag)?[ _]?(?:value|wert)|messwert|reading|
 
 def infer(draft: Draft, spec: Spec) -> Spec:
     columns, named = draft.columns, spec.series or ()
+    if twice := [name for name in spec.keys if spec.keys.count(name) > 1]:
+        raise InputError(f"{twice[0]!r} is named twice in `series` and `pivot`; name it once.")
     keys = tuple(name for name in named if name in columns)
     if absent := [name for name in named if name not in keys]:
         if {"series", "like"} & draft.given.keys() and (keys or spec.purpose != "future"):
@@ -39,7 +41,9 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     if draft.times is None or spec.series == () or spec.purpose == "samples":
         return spec
 
-    ticks, combines = ticks_of(draft.times), spec.aggregate in ("sum", "last")
+    # With `resample`, "last" may just mean the end of each period, and would drop whole series.
+    combines = spec.aggregate == "sum" or (spec.aggregate == "last" and not spec.resample)
+    ticks = ticks_of(draft.times)
     repeats, left, found = _further_keys(draft, spec, rest)
     many, is_keyed = repeats >= max(3, len(ticks) / 4), len(rest) < len(columns)
     is_plain = many and len(found) == 1 < len(rest) and _is_label(columns[found[0]])
@@ -50,7 +54,7 @@ def infer(draft: Draft, spec: Spec) -> Spec:
     if found and left <= repeats * (0.5 if many else 0.05) and not combines:
         raise InputError(
             f"{problem} Pass `series={[*keys, *found]!r}` to keep them apart, `pivot` for a column "
-            "each, or `aggregate='sum'` or `aggregate='last'` to combine them."
+            "each, or `aggregate='sum'` (or 'last', without `resample`) to combine them."
         )
     if many and not (spec.resample or spec.aggregate):
         raise InputError(f"{problem} Tell them apart with `series` or `time`, or see `aggregate`.")
