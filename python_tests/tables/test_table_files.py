@@ -118,7 +118,10 @@ def test_encodings(read, encoding, name):
     assert_clean(frame.rename(columns={name: "temp"}))
 
 
-@pytest.mark.parametrize(("encoding", "word"), [("utf-8", "故障"), ("cp1252", "Störung")])
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("utf-8", "故障"), ("utf-8", "Größe"), ("utf-8", "°C"), ("cp1252", "Störung")],
+)
 def test_the_only_word_that_shows_the_encoding_comes_late(read, encoding, word):
     text = "x,state\n" + "1034.5,run\n" * 120_000 + f"2,{word}\n"
     frame = read(text.encode(encoding))
@@ -139,9 +142,11 @@ def test_encoding_can_be_named(read):
             read(data, encoding=wrong)
 
 
-def zipped(data):
+def zipped(data, beside=()):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
+        for name in beside:
+            archive.writestr(name, b"")
         archive.writestr("log.csv", data)
     return buffer.getvalue()
 
@@ -155,6 +160,13 @@ def test_packed(read, suffix, pack):
     assert_clean(read(data, f"log.csv.{suffix}"))
     with pytest.raises(InputError, match="Cannot read"):
         read(data[:-30], f"log.csv.{suffix}")
+
+
+def test_a_zip_holds_one_file_besides_what_finder_adds(read):
+    added = ["logs/", "logs/.DS_Store", "__MACOSX/", "__MACOSX/._log.csv"]
+    assert_clean(read(zipped(TEXT, added), "log.zip"))
+    with pytest.raises(InputError, match="2 files"):
+        read(zipped(TEXT, [*added, "other.csv"]), "log.zip")
 
 
 def test_parquet_keeps_a_table_and_its_notes(read):

@@ -1,19 +1,21 @@
 """A file to named columns of text."""
 
+import bz2
 import csv
+import gzip
 import io
 import lzma
-import tarfile
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pandas.io.common import dedup_names, get_handle
+from pandas.io.common import dedup_names
 from python_calamine import CalamineError
 
 from cwt_ext.errors import InputError, counted
@@ -23,9 +25,10 @@ from cwt_ext.tables.io import delimited, workbooks
 from cwt_ext.tables.io.stray_rows import drop_stray_rows
 from cwt_ext.tables.spec import Spec
 
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DAMAGE = (OSError, EOFError, MemoryError, csv.Error, pa.ArrowException, CalamineError)
-_PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
+_PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 _METADATA = (ValueError, KeyError, TypeError, ImportError)  # pandas trusts what a file says it is
 
 
@@ -44,8 +47,8 @@ def _refusing(what: str = "the file", *more: type[Exception]) -> Iterator[None]:
 def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
     with _refusing(repr(str(path)), *_PACKING, *_METADATA):
         buffer = io.BytesIO()
-        with get_handle(path.absolute(), "rb", compression="infer", is_text=False) as file:
-            while block := file.handle.read(1 << 24):
+        with _unpacked(path) as file:
+            while block := file.read(1 << 24):
                 check_bytes(max(path.stat().st_size, buffer.tell() + len(block)))
                 buffer.write(block)
         data = buffer.getvalue()
@@ -53,6 +56,16 @@ def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
             return _read_parquet(data)
         is_workbook = path.suffix.lower() in _WORKBOOKS and data.startswith((b"PK", b"\xd0\xcf"))
         return workbooks.Workbook(data) if is_workbook else data
+
+
+def _unpacked(path: Path) -> Any:
+    if path.suffix.lower() != ".zip":
+        return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if not n.endswith(("/", ".DS_Store"))]
+        if len(names := [name for name in names if not name.startswith("__MACOSX/")]) != 1:
+            raise zipfile.BadZipFile(f"it holds {len(names)} files, not one; unpack it first")
+        return archive.open(names[0])
 
 
 def _read_parquet(data: bytes) -> pd.DataFrame:
