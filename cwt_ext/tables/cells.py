@@ -66,12 +66,10 @@ def as_text(cells: Any) -> Text:
 
 def spell(value: object) -> str:
     """A cell as a text file would hold it."""
-    if isinstance(value, float):
-        return str(value).removesuffix(".0")
     if isinstance(value, dt.timedelta):
         minutes, seconds = divmod(value.total_seconds(), 60)
         return f"{minutes // 60:02.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
-    return str(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def trimmed(strings: pa.Array | pa.ChunkedArray) -> Text:

@@ -85,9 +85,9 @@ def cycle_of(table: Table, column: str) -> int | None:
 def summarise(table: Table, correlations: bool = True) -> dict[str, Any]:
     """Plain values, ready for JSON."""
     frame, dated, step = table.frame, table.grid.unit != "row", table.grid.step_seconds
-    columns = {name: _describe(frame[name]) for name in frame.columns if name not in table.keys}
-    for name, facts in columns.items() if correlations else ():
-        facts |= _correlations(table, name, facts["kind"])
+    columns = {n: _describe(table, n, correlations) for n in table.columns if n not in table.keys}
+    empty = frame[list(columns)].isna().all(axis=1).to_numpy()
+    gaps = np.diff(np.flatnonzero(np.diff(empty, prepend=False, append=False)))[::2].tolist()
     return {
         "rows": len(frame),
         "start": frame.index.min().isoformat() if dated else None,
@@ -95,31 +95,20 @@ def summarise(table: Table, correlations: bool = True) -> dict[str, Any]:
         "step_seconds": int(step) if step and step.is_integer() else step,
         "step": str(table.grid),
         "series": table.series and {"column": table.series, "count": len(table.spans)},
-        "gaps": _gaps(table),
+        "gaps": {"count": len(gaps), "rows": sum(gaps), "longest": max(gaps, default=0)},
         "columns": columns,
         "notes": list(table.notes),
     }
 
 
-def _gaps(table: Table) -> dict[str, int]:
-    """Runs of rows in which nothing was observed."""
-    empty = table.frame.drop(columns=[*table.keys]).isna().all(axis=1).to_numpy()
-    edges = np.flatnonzero(np.diff(empty, prepend=False, append=False))
-    lengths = edges[1::2] - edges[::2]
-    return {"count": len(lengths), "rows": int(empty.sum()), "longest": int(lengths.max(initial=0))}
-
-
-def _describe(column: pd.Series) -> dict[str, Any]:
-    kind = column_kind(column)
+def _describe(table: Table, name: str, correlations: bool) -> dict[str, Any]:
+    kind = column_kind(column := table.frame[name])
     numeric = kind != "empty" and column.dtype.kind == "f"
-    facts = {name: float(column.agg(name)) if numeric else None for name in ("mean", "min", "max")}
-    return {"kind": kind, "observed": int(column.count()), **facts}
-
-
-def _correlations(table: Table, name: str, kind: ColumnKind) -> dict[str, Any]:
-    if kind not in ("number", "boolean"):
-        return {"autocorrelation": {}, "cycle": None}
+    facts: dict[str, Any] = {"kind": kind, "observed": int(column.count())}
+    facts |= {how: float(column.agg(how)) if numeric else None for how in ("mean", "min", "max")}
+    if not correlations or kind not in ("number", "boolean"):
+        return facts | {"autocorrelation": {}, "cycle": None}
     found, cycle = autocorrelation(table, name, useful_lags(table)), cycle_of(table, name)
     lags = (lag for lag in sorted({1, 2, 4, 8, 24, 48, cycle or 1}) if lag < len(found))
     some = {str(lag): round(float(found[lag]), 4) for lag in lags if not np.isnan(found[lag])}
-    return {"autocorrelation": some, "cycle": cycle}
+    return facts | {"autocorrelation": some, "cycle": cycle}

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import InputError
@@ -73,8 +72,7 @@ class Table:
 
     def is_unfinished(self, column: str, series: str | None, row: int) -> bool:
         """Whether the resampled `row` holds just the first part of its period."""
-        periods = self.unfinished.get(column)
-        return periods is not None and [series, str(self.frame.index[row])] in periods
+        return [series, str(self.frame.index[row])] in self.unfinished.get(column, ())
 
 
 Source: TypeAlias = Table | pd.DataFrame | pd.Series | str | os.PathLike[str]
@@ -143,7 +141,7 @@ def _read(draft: Draft, stages: Any, spec: Spec, like: Spec | None, infer: bool)
             frame = draft.frame.copy(deep=False)  # a table that was read before is not copied
             frame.index = draft.times
         else:
-            frame = _assemble(draft)
+            frame = pd.DataFrame(draft.columns, draft.times)
     except MemoryError:
         raise InputError("There is not enough memory to read the table.") from None
     # One string, because pandas deep-copies attrs in every operation and saves them as JSON.
@@ -151,16 +149,3 @@ def _read(draft: Draft, stages: Any, spec: Spec, like: Spec | None, infer: bool)
     frame.attrs = {_ATTRIBUTE: json.dumps([saved, draft.notes])}
     grid, keys, notes = spec.grid or Grid(), spec.series or (), tuple(draft.notes)
     return Table(frame, grid, keys, draft.spans, notes, draft.unfinished, spec, like)
-
-
-def _assemble(draft: Draft) -> pd.DataFrame:
-    """The frame, with its numbers in one block."""
-    names = list(draft.columns)
-    numeric = [name for name in names if isinstance(draft.columns[name], np.ndarray)]
-    block = np.empty((len(numeric), len(draft.times)))
-    for row, name in zip(block, numeric, strict=True):
-        row[:] = draft.columns.pop(name)
-    frame = pd.DataFrame(block.T, draft.times, numeric, copy=False)
-    for name, column in draft.columns.items():
-        frame.insert(names.index(name), name, column)
-    return frame

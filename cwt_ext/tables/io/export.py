@@ -1,6 +1,7 @@
 """CSV that a spreadsheet opens without running users' text as a formula."""
 
 import os
+import re
 from pathlib import Path
 from typing import IO
 
@@ -9,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r"\t|\s*[-=+@]")
 _BLOCK_CELLS = 1_000_000
 
 
@@ -37,11 +38,8 @@ def _spelled(column: pd.Series) -> pa.Array:
 
 
 def _as_cell(value: object) -> str:
-    if not isinstance(value, str):
-        text = str(value)
-    else:
-        text = value.replace("\r", "\n")
-        if text.startswith(_FORMULA_STARTS) or text.lstrip().startswith(_FORMULA_STARTS):
-            text = "'" + text
+    text = str(value).replace("\r", "\n")
+    if isinstance(value, str) and _FORMULA.match(value):
+        text = "'" + text
     # A spreadsheet may split at semicolons or tabs too, and a formula could start after one.
     return '"' + text.replace('"', '""') + '"' if set(text) & set('",;\t\n') else text

@@ -1,21 +1,21 @@
 """A file to named columns of text."""
 
-import bz2
 import csv
-import gzip
 import io
 import lzma
+import re
+import tarfile
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import pandas as pd
 import pyarrow as pa
-from pandas.io.common import dedup_names
+from pandas.io.common import dedup_names, get_handle
 from python_calamine import CalamineError
 
 from cwt_ext.errors import InputError, counted
@@ -25,10 +25,10 @@ from cwt_ext.tables.io import delimited, workbooks
 from cwt_ext.tables.io.stray_rows import drop_stray_rows
 from cwt_ext.tables.spec import Spec
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_NO_DATA = re.compile(r"^__MACOSX/|\.DS_Store$|/$")  # what Finder adds to a zip, and folders
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DAMAGE = (OSError, EOFError, MemoryError, csv.Error, pa.ArrowException, CalamineError)
-_PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
+_PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
 _METADATA = (ValueError, KeyError, TypeError, ImportError)  # pandas trusts what a file says it is
 
 
@@ -47,8 +47,9 @@ def _refusing(what: str = "the file", *more: type[Exception]) -> Iterator[None]:
 def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
     with _refusing(repr(str(path)), *_PACKING, *_METADATA):
         buffer = io.BytesIO()
-        with _unpacked(path) as file:
-            while block := file.read(1 << 24):
+        source = _only_file(path) if path.suffix.lower() == ".zip" else path.absolute()
+        with get_handle(source, "rb", compression="infer", is_text=False) as file:
+            while block := file.handle.read(1 << 24):
                 check_bytes(max(path.stat().st_size, buffer.tell() + len(block)))
                 buffer.write(block)
         data = buffer.getvalue()
@@ -58,12 +59,9 @@ def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
         return workbooks.Workbook(data) if is_workbook else data
 
 
-def _unpacked(path: Path) -> Any:
-    if path.suffix.lower() != ".zip":
-        return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+def _only_file(path: Path) -> IO[bytes]:
     with zipfile.ZipFile(path) as archive:
-        names = [n for n in archive.namelist() if not n.endswith(("/", ".DS_Store"))]
-        if len(names := [name for name in names if not name.startswith("__MACOSX/")]) != 1:
+        if len(names := [name for name in archive.namelist() if not _NO_DATA.search(name)]) != 1:
             raise zipfile.BadZipFile(f"it holds {len(names)} files, not one; unpack it first")
         return archive.open(names[0])
 

@@ -134,7 +134,9 @@ class _Search:
     def _numbers(self, name: str, whole: bool = False) -> np.ndarray:
         """Those in the sampled rows or the `whole` column; none if it is mostly other text."""
         cells = (self.draft.columns if whole else self.columns)[name]
-        readable = isinstance(cells, np.ndarray) or _mostly(_is_field_value, as_text(cells))
+        readable = isinstance(cells, np.ndarray) or _mostly(
+            lambda cell: is_number(cell) or cell.lower() in MONTHS, as_text(cells)
+        )
         return (values := numbers_of(cells))[~np.isnan(values)] if readable else np.zeros(0)
 
     def _wall(self) -> np.ndarray:
@@ -284,10 +286,6 @@ class _Search:
         numbers, self.roles[name] = self._numbers(name), "elapsed"
         countable = len(numbers) > 0 and np.abs(self._numbers(name, whole=True)).max() < 2**53
         return countable and (bool(self.asked) or _advances(numbers, evenly=0.5))
-
-
-def _is_field_value(cell: str) -> bool:
-    return is_number(cell) or cell.lower() in MONTHS
 
 
 def _advances(numbers: np.ndarray, evenly: float = 0.3) -> bool:

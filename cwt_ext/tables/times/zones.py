@@ -2,7 +2,6 @@
 
 import datetime as dt
 import zoneinfo
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -25,12 +24,12 @@ _COMMON = (
 def infer(draft: Draft, spec: Spec) -> Spec:
     """The zone that the user named, or that the model was fitted in, or else the table's own."""
     fitted = spec.timezone if "like" in draft.given else None
-    is_named = "timezone" in draft.given or (fitted and "timezone" in spec.told)
-    if is_named or not isinstance(draft.times, pd.DatetimeIndex):
+    # A model fitted in one season knows only that season's offset.
+    is_known = fitted and ("timezone" in spec.told or not fitted.startswith("UTC"))
+    if is_known or "timezone" in draft.given or not isinstance(draft.times, pd.DatetimeIndex):
         return spec
     own = _name_of(draft.times) if draft.offsets is None else _zone_of(draft.offsets, draft)
-    # A model fitted in one season knows only that season's offset.
-    if fitted and (own in (None, "UTC") or not fitted.startswith("UTC")):
+    if fitted and own in (None, "UTC"):
         return spec
     if own == "UTC" and not spec.grid:
         draft.note("Times are in UTC; with `timezone`, calendar inputs follow the local clock.")
@@ -48,7 +47,7 @@ def _zone_of(offsets: np.ndarray, draft: Draft) -> str:
     changes = np.flatnonzero(np.diff(offsets[order]))[:200]
     probes = order[np.unique([*changes, *(changes + 1), 0, len(order) - 1])]
     moments = list(zip(utc[probes].to_pydatetime(), offsets[probes].tolist(), strict=True))
-    for name in _zone_names():
+    for name in _COMMON.split() + sorted(n for n in zoneinfo.available_timezones() if "/" in n):
         zone = zoneinfo.ZoneInfo(name)
         shown = (t.astimezone(zone).utcoffset() == dt.timedelta(seconds=s) for t, s in moments)
         if all(shown) and (utc.tz_convert(zone).tz_localize(None) == wall).all():
@@ -56,11 +55,6 @@ def _zone_of(offsets: np.ndarray, draft: Draft) -> str:
             return name
     draft.note(f"No zone has these offsets, so local time is {usual}; see `timezone`.")
     return usual
-
-
-def _zone_names() -> Iterator[str]:
-    yield from _COMMON.split()
-    yield from sorted(name for name in zoneinfo.available_timezones() if "/" in name)
 
 
 def _name_of(times: pd.DatetimeIndex) -> str | None:
