@@ -82,6 +82,45 @@ def test_aggregates_match_pandas(how, step):
     assert as_table(table.frame, like=table.settings).frame.equals(table.frame)
 
 
+def meter(step="h", zone=None):
+    times = pd.date_range("2024-01-01", "2024-07-01", freq=step, tz=zone, inclusive="left")
+    return pd.DataFrame({"kwh": 1.5}, times)
+
+
+@pytest.mark.parametrize("lost", [[0], [30, 31], [47], [-3, -2, -1]])
+@pytest.mark.parametrize("blank", [False, True])
+@pytest.mark.parametrize(
+    ("step", "zone", "period"),
+    [("h", None, "1D"), ("h", "Europe/Berlin", "1D"), ("D", None, "1ME")],
+)
+def test_a_sum_that_lacks_readings_is_missing(step, zone, period, blank, lost):
+    whole, frame = meter(step, zone), meter(step, zone)
+    frame.iloc[lost] = np.nan
+    table = as_table(frame if blank else frame.dropna(), resample=period, aggregate="sum")
+    sums, right = (each["kwh"].resample(period).sum() for each in (frame, whole))
+    np.testing.assert_equal(table.columns["kwh"], right.where(sums == right).to_numpy())
+    assert any("lack readings" in note for note in table.notes)
+    assert table.is_unfinished("kwh", None, -1) == (-1 in lost)
+    again = as_table(table.frame, like=table.settings)
+    assert again.frame.equals(table.frame) and again.unfinished == table.unfinished
+    zeros = as_table(frame.dropna(), resample=period, aggregate="sum", absent="zero")
+    assert zeros.columns["kwh"].tolist() == sums.tolist()
+
+
+@pytest.mark.parametrize("period", ["1D", "1MS"])
+def test_closing_times_and_holidays_lack_no_readings(period):
+    shop = meter().between_time("9:00", "17:00")
+    shop = shop[(shop.index.day_of_week < 5) | (shop.index.hour < 13)]
+    for frame in (shop, meter("B").drop(pd.Timestamp("2024-05-09"))):
+        sums = as_table(frame, resample=period, aggregate="sum").frame["kwh"]
+        assert sums.sum() == frame["kwh"].sum()
+
+
+def test_a_store_that_lacks_an_item_has_no_total():
+    totals = as_table(SALES[1:], series="store", aggregate="sum").frame["sold"]
+    assert list(totals.index[totals.isna()]) == [SALES["date"].iloc[0]]
+
+
 def historian(late=0):
     times = pd.date_range("2024-03-01", periods=50, freq="min")
     tags = {"TI101": np.arange(50) / 4, "PI200": 990 + np.arange(50), "FAN": ["ON", "OFF"] * 25}

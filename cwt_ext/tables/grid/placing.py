@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cwt_ext.errors import InputError, counted
+from cwt_ext.tables.cells import codes_of
 from cwt_ext.tables.draft import Draft, check_size
 from cwt_ext.tables.spec import Spec
 from cwt_ext.tables.steps import DAY, SECOND, Grid, commonest, infer_grid, steps_between, ticks_of
@@ -69,10 +70,9 @@ def _follows(grid: Grid | None, times: pd.Index, series: Any, sparse: bool) -> b
     if grid is None or isinstance(times, pd.DatetimeIndex) == (grid.unit == "row"):
         return False
     steps = steps_between(grid.ticks(times), series) / grid.stride
-    if grid.unit in ("weekday", "month"):  # ticks hide anything finer
-        merged = len(steps_between(ticks_of(times), series)) - len(steps)
-        if merged > len(steps) / 10:
-            return False
+    coarse = grid.unit in ("weekday", "month")  # their ticks hide anything finer
+    if coarse and len(steps_between(ticks_of(times), series)) > 1.1 * len(steps):
+        return False
     if not len(steps) or (steps % 1 == 0 if sparse else steps == 1).all():
         return True
     usual, share = commonest(steps.round(2))
@@ -97,7 +97,7 @@ def _resampling_grid(spec: Spec, times: pd.Index, series: Any, own: Grid | None)
 
 
 def apply(draft: Draft, spec: Spec) -> None:
-    ticks, keys, size = ticks_of(draft.times), spec.series or (), len(draft.times)
+    times, keys, size = draft.times, spec.series or (), len(draft.times)
     changes = [0] if draft.series is None else np.diff(draft.series, prepend=-1).nonzero()[0]
     starts = [*map(int, changes)]
     labels = zip(*(draft.columns[key][starts] for key in keys), strict=True)
@@ -114,9 +114,10 @@ def apply(draft: Draft, spec: Spec) -> None:
             lengths = [span.stop - span.start for span in draft.spans.values()]
             draft.columns[name] = column[starts].repeat(lengths)
             continue
-        if _resamples(draft, spec) and isinstance(column, np.ndarray):
-            draft.unfinished[name] = _unfinished(pd.notna(column), ticks[own], rows[own], draft)
         draft.columns[name] = _spread(column, rows[own], len(draft.times), spec)
+        if isinstance(column, np.ndarray) and (_resamples(draft, spec) or spec.aggregate == "sum"):
+            known = ~np.isnan(column)
+            _check_periods(name, times[own][known], rows[own][known], draft, spec)
 
 
 def _place(draft: Draft, spec: Spec) -> np.ndarray | None:
@@ -162,9 +163,8 @@ def _place(draft: Draft, spec: Spec) -> np.ndarray | None:
 
 def _bin_phase(grid: Grid, first: pd.Timestamp) -> float:
     """Bins start on the local hour, at midnight, on Monday or in January."""
-    if grid.unit == "second":
-        offset = first.utcoffset()
-        return -round(offset.total_seconds() * SECOND) % grid.stride if offset else 0
+    if grid.unit == "second" and (offset := first.utcoffset()):
+        return -round(offset.total_seconds() * SECOND) % grid.stride
     return _MONDAY if grid.unit == "day" and grid.count % 7 == 0 else 0
 
 
@@ -216,17 +216,42 @@ def _report(draft: Draft, spec: Spec, rows: Any, gaps: Any, moved: int, holidays
         draft.note(f"Added {counted(gaps.sum(), 'empty row')} in {where}{hint}.")
 
 
-def _unfinished(known: Any, ticks: np.ndarray, rows: np.ndarray, draft: Draft) -> list[list[Any]]:
-    """The resampled periods that end a series' readings, if they cover much less than usual."""
-    rows, ticks, found = rows[known], ticks[known], []
-    firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-    held, covered = rows[firsts], ticks[np.flatnonzero(np.diff(rows, append=-1))] - ticks[firsts]
-    for name, span in draft.spans.items():
-        first, last = held.searchsorted(span.start), held.searchsorted(span.stop) - 1
-        if first < last and covered[last] < _FINISHED * np.median(covered[first:last]):
-            found.append([name, str(draft.times[held[last]])])
+def _check_periods(name: str, times: pd.Index, rows: np.ndarray, draft: Draft, spec: Spec) -> None:
+    """Blank a column's sums that lack readings, and mark a last period that is not over."""
+    ticks = ticks_of(times)
+    for series, span in draft.spans.items():
+        start, stop = rows.searchsorted([span.start, span.stop])
+        edges = start + np.flatnonzero(np.diff(rows[start:stop], prepend=-1, append=-1))
+        covered = ticks[edges[1:] - 1] - ticks[edges[:-1]]
+        is_cut = len(covered) > 1 and covered[-1] < _FINISHED * np.median(covered[:-1])
+        if spec.aggregate == "sum" and spec.absent != "zero" and stop - start > 1:
+            if (lacking := _lacks_readings(times[start:stop], draft, spec)).any():
+                draft.columns[name][rows[start:stop][lacking]] = np.nan
+                draft.note("Sums that lack readings are missing; if those were 0, see `absent`.")
+            is_cut |= lacking[-1]
+        if is_cut and _resamples(draft, spec):
+            draft.unfinished.setdefault(name, []).append([series, str(draft.times[rows[stop - 1]])])
             draft.note("The last period has fewer readings than the others.")
-    return found
+
+
+def _lacks_readings(times: pd.Index, draft: Draft, spec: Spec) -> np.ndarray:
+    """Which of a series' readings lack one that was due at their time, or next in their period."""
+    _, firsts, counts = np.unique(ticks_of(times), return_index=True, return_counts=True)
+    own = infer_grid(times := times[firsts], None) or Grid()
+    steps, (usual, share) = np.diff(ticks := own.ticks(times)) / own.stride, commonest(counts)
+    if share < 0.8 or np.sum(np.abs(steps - 1) < _LATE) <= len(steps) / 2:
+        return np.zeros(counts.sum(), bool)  # a log of events, in which none is due
+    lacking, holes = counts < usual, steps > 1.5 + LONGEST_HOLIDAY * (own.unit == "weekday")
+    for side, end in ((-1, 0), (1, len(steps))) if _resamples(draft, spec) else ():
+        grid, stops = Grid.parse(str(spec.resample)), np.insert(holes, end, True)
+        pair = times[stops], own.times(ticks[stops] + side * own.stride, times[0])
+        here, beside = ((grid.ticks(t) - _bin_phase(grid, times[0])) // grid.stride for t in pair)
+        stops[stops] = here == beside
+        for cycle in (DAY, 7 * DAY) if stops.sum() > 2 else ():  # closing times recur
+            clock = codes_of(np.round(Grid("day").ticks(times) % cycle / own.stride))
+            stops &= (np.bincount(clock, stops) <= np.bincount(clock) / 2 + 1)[clock]
+        lacking |= stops
+    return lacking.repeat(counts)
 
 
 def _spread(column: Any, rows: np.ndarray, size: int, spec: Spec) -> Any:
