@@ -50,6 +50,7 @@ def score(
         display.show_new_scores(metrics)
     if report is not None:
         report.parent.mkdir(parents=True, exist_ok=True)
+        table = forecaster.with_targets(table, lab)
         with replacing(report) as path:
             write_report(path, forecaster, table, forecaster.backtest(table, lab=lab), metrics, lab)
     if strict and metrics["drift"]["drifted"]:

@@ -19,7 +19,7 @@ from cwt_ext.forecast.evaluation.drift import drift
 from cwt_ext.forecast.evaluation.drivers import find_drivers
 from cwt_ext.forecast.evaluation.flags import warn
 from cwt_ext.forecast.evaluation.frames import forecast_frame, require_room
-from cwt_ext.forecast.evaluation.lab import Correction, place_samples
+from cwt_ext.forecast.evaluation.lab import Correction, place_samples, with_samples
 from cwt_ext.forecast.evaluation.scenarios import Outcome, Scenarios, point_forecast
 from cwt_ext.forecast.evaluation.scores import score
 from cwt_ext.forecast.fitted import Fitted
@@ -89,7 +89,7 @@ class Forecaster:
         """
         fitted, run = self.fitted, run or TrainingRun()
         data = Dataset(
-            self._with_targets(table), deepcopy(fitted.schema), self.settings.torch_device
+            self.with_targets(table), deepcopy(fitted.schema), self.settings.torch_device
         )
         data.refuse_hopeless()
         start = [asdict(fitted.seen), *map(asdict, fitted.model.history)]
@@ -137,7 +137,7 @@ class Forecaster:
         There is a row per origin, step and target that has a reading. `score` sums it up.
         """
         schema, seen = self.fitted.schema, self.fitted.seen
-        tidy = self._with_targets(table)
+        tidy = self.with_targets(table, lab)
         if self.fitted.summary.get("not_backtested"):  # too short for whole horizons
             tidy = padded(tidy, schema.horizon)
         data = Dataset(tidy, schema, self.settings.torch_device)
@@ -223,9 +223,13 @@ class Forecaster:
             raise storage.damaged(folder, cause) from error
         return forecaster
 
-    def _with_targets(self, table: Source) -> Table:
+    def with_targets(self, table: Source, lab: Source | None = None) -> Table:
+        """The table as it is scored: lab values stand in where a soft sensor's target is absent."""
         schema = self.fitted.schema
         tidy = as_table(table, like=schema.reading)
+        if lab is not None and not schema.horizon:
+            data = Dataset(tidy, schema, self.settings.torch_device)
+            return with_samples(data, place_samples(as_table(lab, like=schema.lab_reading), data))
         require_columns(tidy, [column.name for column in schema.targets], "a target")
         return tidy
 

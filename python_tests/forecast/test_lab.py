@@ -1,10 +1,13 @@
 """A soft sensor that is told of laboratory values."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 from forecast_cases import plant, rmse, small
 
+from cwt_ext.cli import main
 from cwt_ext.forecast import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -67,6 +70,43 @@ def test_samples_may_be_taken_at_any_time(model):
     pd.testing.assert_frame_equal(
         model.backtest(table, lab=odd), model.backtest(table, lab=daily(table))
     )
+
+
+@pytest.mark.parametrize("is_absent", [False, True])
+def test_a_target_in_the_lab_values_alone_is_scored_before_it_corrects(model, is_absent):
+    table, lab = drifting(), daily(drifting())
+    bare = table.drop(columns="y") if is_absent else table.assign(y=np.nan)
+    result, whole = (model.backtest(each, lab=lab).set_index("time") for each in (bare, table))
+    assert list(result.index) == list(lab[480:].dropna().index)
+    columns = ["actual", "forecast", "lower_95", "last_lab"]
+    pd.testing.assert_frame_equal(result[columns], whole.loc[result.index, columns])
+
+
+@pytest.mark.slow
+def test_the_command_scores_and_reports_from_the_lab_file(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model.save("run")
+    plant(960).drop(columns="y").to_csv("plant.csv")
+    daily(plant(960)).dropna().to_csv("lab.csv")
+    with pytest.raises(SystemExit, match="0"):
+        main(["score", "run", "plant.csv", "--lab", "lab.csv", "--json", "--report", "page.html"])
+    assert json.loads(capsys.readouterr().out)["points"] == 20
+    assert "latest estimate of y" in (tmp_path / "page.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("since", ["2021-03-01", "2021-05-01"])
+def test_lab_values_in_another_unit_are_refused(model, since):
+    lab = daily(drifting())
+    lab.loc[since:] *= 1000
+    for use in (model.predict, model.score):
+        with pytest.raises(InputError, match=rf"'y' reads about .* since {since}.*another unit"):
+            use(drifting(), lab=lab)
+
+
+def test_a_past_stretch_in_another_unit_corrects_nothing(model):
+    lab = daily(drifting())
+    lab.loc["2021-05-01":"2021-05-08"] *= 1000
+    assert rmse(model.backtest(drifting(), lab=lab)) < 0.3
 
 
 def test_lab_values_that_are_of_no_use_are_refused(model):

@@ -5,13 +5,14 @@ by side, and each counts by how well it has predicted the samples so far.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.dataset import Dataset
+from cwt_ext.forecast.data.leaps import leapt_rows
 from cwt_ext.forecast.evaluation.scenarios import point_forecast
 from cwt_ext.forecast.models import Model
 from cwt_ext.tables import Table
@@ -21,6 +22,7 @@ _MEMORY = 50  # samples
 _PRIOR = 3  # the calibrated interval counts as this many samples
 _MISTYPED = 4.0  # a sample moves the bias as if it were at most this many deviations off
 _OVERDUE = 3  # times the usual wait for a sample
+_REMEDY = "Check the lab values; after a real step, fit again."
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Correction:
 
 
 def place_samples(lab: Table, data: Dataset) -> np.ndarray:
-    """The lab values on the rows of the table: (rows, targets)."""
+    """The lab values on the rows of the table, less any in another unit: (rows, targets)."""
     samples = np.full(data.actual.shape, np.nan)
     names = [column.name for column in data.schema.targets]
     if not any(name in lab.columns for name in names):
@@ -72,7 +74,16 @@ def place_samples(lab: Table, data: Dataset) -> np.ndarray:
             rows = edges.searchsorted(times[own], "right") - 1
             means = lab.frame.iloc[own].reindex(columns=names).astype(float).groupby(rows).mean()
             samples[span] = means.reindex(range(len(edges) - 1))
+    for column, own in zip(data.schema.targets, samples.T, strict=True):
+        own[leapt_rows(data, column, own, _REMEDY)] = np.nan
     return samples
+
+
+def with_samples(data: Dataset, samples: np.ndarray) -> Table:
+    """The table, with the lab values wherever it has no reading of a target."""
+    values = np.where(np.isnan(data.actual), samples, data.actual)
+    columns = {column.name: own for column, own in zip(data.schema.targets, values.T, strict=True)}
+    return replace(data.table, frame=data.table.frame.assign(**columns))
 
 
 def _follow(errors: np.ndarray, usual: float) -> np.ndarray:
