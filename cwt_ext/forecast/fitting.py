@@ -150,7 +150,7 @@ def train_further(
     _follow_rank_zero(model, run.ranks)
 
 
-def _rmse_by_series(plan: _Plan, squares: np.ma.MaskedArray) -> dict[str, dict[str, float]]:
+def _rmse_by_series(plan: _Plan, squares: np.ma.MaskedArray) -> dict[str, Any]:
     data = plan.calibrating
     names = np.array(list(data.table.spans))[data.series[plan.checked]]
     targets = [column.name for column in data.schema.targets]
