@@ -74,6 +74,19 @@ def test_a_dead_input_does_not_drag_the_forecast_along(model):
     assert set(result["flags"].iloc[-1].split(";")) >= {"out_of_range:u", "frozen:u"}
 
 
+@pytest.mark.parametrize("inside", [48.5, 51.5])
+def test_noise_that_falls_inside_the_range_is_no_more_use_than_a_gap(model, inside):
+    noisy, gap = lagged(), lagged()
+    noisy.iloc[EVENT : EVENT + 60, 1] = np.tile([80, 20, inside], 20)
+    gap.iloc[EVENT : EVENT + 60, 1] = np.nan
+    rows, expected = (
+        during(model.backtest(table), table, 60).iloc[3 * 12 :] for table in (noisy, gap)
+    )
+    np.testing.assert_allclose(rows["forecast"], expected["forecast"], atol=1e-3)
+    assert rows["flags"].str.contains(":u").all()
+    assert held(rows) > 0.9
+
+
 def test_an_input_in_another_unit_is_refused_by_name(model):
     with pytest.raises(InputError, match=r"'u'.*another unit"):
         model.predict(lagged().assign(u=lambda t: 1000 * t["u"]))

@@ -127,7 +127,10 @@ def check_numbers(
         moves |= shift.jumps | (shift.is_flat > shift.is_flat[trace.before])
     if shift is not None and role != "targets":
         erratic = count_marked(shift.jumps, first, rows) > 2  # then its changes are of no use
-        shift.applies[erratic & (last_marked(leapt) >= first)] = False
+        noisy = erratic & (last_marked(leapt) >= first)
+        # Noise falls inside the range by chance, so the last real reading came before the jumps.
+        before = since[last_marked(~shift.applies)]
+        shift.is_flat[noisy], shift.earlier[noisy] = True, values[before.clip(trace.start)][noisy]
         # A jump hides the ordinary change of its row, and between many no reading is real.
         age = np.maximum(age, np.where(erratic, np.inf, shift.applies))
     marks = {"out_of_range": outside, "missing": missing, "frozen": frozen}
