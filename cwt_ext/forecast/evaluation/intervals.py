@@ -89,20 +89,21 @@ class Calibration:
         stride = 1 + len(distinct) // _MOST_BLOCKS
         firsts, leads = distinct[::stride], np.array(data.schema.layout.leads).clip(1)
         order = np.argsort(position, kind="stable")
-        blocks = np.split(order, np.searchsorted(position[order], firsts[1:]))
+        series, position, sizes = series[order], position[order], errors[order, :, None]
+        edges = [*np.searchsorted(position, firsts).tolist(), len(origins)]
+        seen = np.searchsorted(firsts, position[:, None] + leads)
+        step = self.rate / (stride * len(leads)) * ~np.isnan(sizes)
 
         state = np.zeros((data.series[-1] + 1, len(levels), errors.shape[2]))
         due = np.zeros((len(firsts) + 1, *state.shape))  # by the block that first sees the outcome
         factors = np.empty((len(origins), *state.shape[1:]))
         widths, allowed = self.widths.swapaxes(0, 1), 1 - np.array(levels)[:, None]
-        step = self.rate / (stride * len(leads))
-        for number, at in enumerate(blocks):
-            state = (state + due[number]).clip(_NARROWEST, _WIDEST)
-            factors[at] = factor = state[series[at]]
-            sizes = errors[at, :, None]
-            surplus = ((sizes > widths * np.exp(factor[:, None])) - allowed) * ~np.isnan(sizes)
-            seen = np.searchsorted(firsts, position[at, None] + leads)
-            np.add.at(due, (seen, series[at, None]), step * surplus)
+        for number, at in enumerate(map(slice, edges, edges[1:])):
+            state = np.minimum(np.maximum(state + due[number], _NARROWEST), _WIDEST)
+            factors[at] = factor = state.take(series[at], axis=0)
+            missed = sizes[at] > widths * np.exp(factor[:, None])
+            np.add.at(due, (seen[at], series[at, None]), step[at] * (missed - allowed))
+        factors[order] = factors.copy()
         return factors.swapaxes(0, 1), (state + due[-1]).swapaxes(0, 1)
 
 
