@@ -67,7 +67,7 @@ CHANGES = {
 }
 
 
-def events(frame, target, feed, is_known, horizon, since):
+def events(frame, target, inputs, feed, is_known, horizon, since):
     """The name of each, the table as it is logged, the true target, and whether it is real."""
 
     def during(column, change):
@@ -84,8 +84,10 @@ def events(frame, target, feed, is_known, horizon, since):
         if not (is_known and name == "frozen"):  # a plan may stay the same
             yield f"input: {name}", frame.assign(**{feed: during(feed, fault)}), None
     stepped = during(feed, CHANGES["step"])
-    changes = frame[[feed, target]].diff() if horizon else frame[[feed, target]]
-    slope = changes.cov().iloc[0, 1] / changes[feed].var()
+    # The other inputs stay as they are, so the slope is the one with them held fixed.
+    columns = frame[[*inputs, target]]
+    covariance = (columns.diff() if horizon else columns).dropna().cov().to_numpy()
+    slope = np.linalg.lstsq(covariance[:-1, :-1], covariance[:-1, -1])[0][inputs.index(feed)]
     real = frame[target] + slope * (stepped - frame[feed]).fillna(0)
     yield "real: input step", frame.assign(**{feed: stepped, target: real}), real
 
@@ -119,7 +121,7 @@ def study(model, table, test_rows):
 
     results = {"clean": trial(frame, frame[target], tested)}
     is_known = feed in [column.name for column in schema.known]
-    for name, logged, real in events(frame, target, feed, is_known, schema.horizon, since):
+    for name, logged, real in events(frame, target, numeric, feed, is_known, schema.horizon, since):
         origins = tested[phase[tested] < 3 * window]
         if real is not None:
             left = 2 * window - phase[origins]
