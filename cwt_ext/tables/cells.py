@@ -3,13 +3,13 @@
 import datetime as dt
 import re
 import unicodedata
+from collections import Counter
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.io.common import dedup_names
 
 from cwt_ext.errors import InputError
 
@@ -32,7 +32,17 @@ def columns_of(frame: pd.DataFrame, with_index: bool) -> Columns:
             if level.name is None or level.name not in frame.columns:
                 labelled.insert(0, (cast(str, level.name or "index"), _cells_of(level)))
     names = [" ".join(map(str, n)) if isinstance(n, tuple) else str(n) for n, _ in labelled]
-    return dict(zip(dedup_names(names, False), (cells for _, cells in labelled), strict=True))
+    return dict(zip(numbered_apart(names), (cells for _, cells in labelled), strict=True))
+
+
+def numbered_apart(names: list[str]) -> list[str]:
+    """Repeats become flow.1, flow.2 and so on."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        while count := seen[name]:
+            seen[name], name = count + 1, f"{name}.{count}"
+        seen[name] = 1
+    return list(seen)
 
 
 def _cells_of(column: pd.Series | pd.Index) -> Cells:

@@ -1,34 +1,35 @@
 """A file to named columns of text."""
 
+import bz2
 import csv
+import gzip
 import io
 import lzma
 import re
-import tarfile
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
-from pandas.io.common import dedup_names, get_handle
 from python_calamine import CalamineError
 
 from cwt_ext.errors import InputError, counted
-from cwt_ext.tables.cells import printable, trimmed
+from cwt_ext.tables.cells import numbered_apart, printable, trimmed
 from cwt_ext.tables.draft import Draft, check_bytes, check_size
 from cwt_ext.tables.io import delimited, workbooks
 from cwt_ext.tables.io.stray_rows import drop_stray_rows
 from cwt_ext.tables.spec import Spec
 
 _NO_DATA = re.compile(r"^__MACOSX/|\.DS_Store$|/$")  # what Finder adds to a zip, and folders
+_OPEN: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DAMAGE = (OSError, EOFError, MemoryError, csv.Error, pa.ArrowException, CalamineError)
-_PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, RuntimeError)
+_PACKING = (zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError)
 _METADATA = (ValueError, KeyError, TypeError, ImportError)  # pandas trusts what a file says it is
 
 
@@ -46,16 +47,15 @@ def _refusing(what: str = "the file", *more: type[Exception]) -> Iterator[None]:
 
 def open_file(path: Path) -> bytes | workbooks.Workbook | pd.DataFrame:
     with _refusing(repr(str(path)), *_PACKING, *_METADATA):
-        buffer = io.BytesIO()
-        source = _only_file(path) if path.suffix.lower() == ".zip" else path.absolute()
-        with get_handle(source, "rb", compression="infer", is_text=False) as file:
-            while block := file.handle.read(1 << 24):
+        buffer, suffix = io.BytesIO(), path.suffix.lower()
+        with _only_file(path) if suffix == ".zip" else _OPEN.get(suffix, open)(path, "rb") as file:
+            while block := file.read(1 << 24):
                 check_bytes(max(path.stat().st_size, buffer.tell() + len(block)))
                 buffer.write(block)
         data = buffer.getvalue()
         if data.startswith(b"PAR1"):
             return _read_parquet(data)
-        is_workbook = path.suffix.lower() in _WORKBOOKS and data.startswith((b"PK", b"\xd0\xcf"))
+        is_workbook = suffix in _WORKBOOKS and data.startswith((b"PK", b"\xd0\xcf"))
         return workbooks.Workbook(data) if is_workbook else data
 
 
@@ -99,7 +99,7 @@ def apply(draft: Draft, spec: Spec) -> None:
     strings = (delimited if isinstance(draft.file, bytes) else workbooks).read(draft, spec)
     draft.file, rows = None, len(strings[0])
     given = [*spec.names, *[""] * (len(strings) - len(spec.names))]
-    names = dedup_names([name or f"column_{n}" for n, name in enumerate(given, start=1)], False)
+    names = numbered_apart([name or f"column_{n}" for n, name in enumerate(given, start=1)])
     for header, name in zip(given, names, strict=True):
         text = trimmed(strings.pop(0) if strings else pa.nulls(rows))
         if header or text.null_count < rows:
