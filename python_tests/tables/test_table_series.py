@@ -103,8 +103,24 @@ def test_a_sum_that_lacks_readings_is_missing(step, zone, period, blank, lost):
     assert table.is_unfinished("kwh", None, -1) == (-1 in lost)
     again = as_table(table.frame, like=table.settings)
     assert again.frame.equals(table.frame) and again.unfinished == table.unfinished
-    zeros = as_table(frame.dropna(), resample=period, aggregate="sum", absent="zero")
-    assert zeros.columns["kwh"].tolist() == sums.tolist()
+    # An absent row is 0 only between the table's ends, and an empty cell never is.
+    zeros = as_table(
+        frame if blank else frame.dropna(), resample=period, aggregate="sum", absent="zero"
+    )
+    expected = table.columns["kwh"] if blank or {0, -1} & {*lost} else sums.to_numpy()
+    np.testing.assert_equal(zeros.columns["kwh"], expected)
+    assert zeros.unfinished == table.unfinished
+
+
+def test_with_absent_zeros_every_series_ends_with_the_table():
+    sales = SALES[(SALES["item"] == "tea") | (SALES["date"] < DAYS[20])]
+    options = {"series": ["store", "item"], "resample": "1MS", "aggregate": "sum", "absent": "zero"}
+    whole, cut = (as_table(sales[sales["date"] <= last], **options) for last in DAYS[[-1, -3]])
+    assert whole.columns["sold"][whole.spans["north/rice"]].tolist() == [200 + 190 / 64, 0]
+    assert not whole.unfinished
+    for name, span in cut.spans.items():
+        assert cut.is_unfinished("sold", name, span.stop - 1)
+        assert np.isnan(cut.columns["sold"][span]).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("period", ["1D", "1MS"])
@@ -112,8 +128,9 @@ def test_closing_times_and_holidays_lack_no_readings(period):
     shop = meter().between_time("9:00", "17:00")
     shop = shop[(shop.index.day_of_week < 5) | (shop.index.hour < 13)]
     for frame in (shop, meter("B").drop(pd.Timestamp("2024-05-09"))):
-        sums = as_table(frame, resample=period, aggregate="sum").frame["kwh"]
-        assert sums.sum() == frame["kwh"].sum()
+        for absent in (None, "zero"):
+            sums = as_table(frame, resample=period, aggregate="sum", absent=absent).frame["kwh"]
+            assert sums.sum() == frame["kwh"].sum()
 
 
 def test_a_store_that_lacks_an_item_has_no_total():
@@ -180,9 +197,10 @@ def test_a_sparse_table_of_counts(step, zone, share):
     assert as_table(sparse, series="part", absent="missing").frame["n"].min() >= 1
 
 
+@pytest.mark.parametrize("most", [1, 2])
 @pytest.mark.parametrize("blank", [False, True])
-def test_rare_sales_of_one_or_two(blank):
-    units = np.random.default_rng(0).poisson(0.15, 730).clip(max=2).astype(float)
+def test_rare_sales_of_one_or_two(blank, most):
+    units = np.random.default_rng(0).poisson(0.15, 730).clip(max=most).astype(float)
     units[[0, -1]] = 1, np.nan if blank else 1
     sparse = pd.DataFrame({"units": units}, pd.date_range("2023", periods=730))[units != 0]
     with pytest.raises(InputError, match="`absent='zero'`"):

@@ -35,7 +35,8 @@ def infer(draft: Draft, spec: Spec) -> Spec:
         raise InputError(f"The table has {has} but the model was fitted on a step of {spec.grid}.")
     elif grid is None and dated:
         raise InputError(f"Two times are needed to find the step; there is only {times[0]}.")
-    counts = [name for name, column in draft.columns.items() if spec.uses(name) and _counts(column)]
+    used = {n: c for n, c in draft.columns.items() if spec.uses(n) and isinstance(c, np.ndarray)}
+    counts = [n for n, c in used.items() if not any(c[:99] % 1 > 0) and _counts(c, len(used) == 1)]
     if counts and grid and dated and not (spec.grid or spec.absent):
         _question_absent(counts[0], times, series, grid if resampling else None)
     return replace(spec, grid=grid or Grid(), resample=spec.resample if resampling else None)
@@ -46,12 +47,11 @@ def _resamples(draft: Draft, spec: Spec) -> bool:
     return bool(spec.resample and {"resample", "like"} & draft.given.keys())
 
 
-def _counts(column: Any) -> bool:
-    """Whether it holds whole numbers that rise and fall, from near zero but without it."""
-    if not isinstance(column, np.ndarray) or (column[:99] % 1 > 0).any():
-        return False
+def _counts(column: np.ndarray, is_alone: bool) -> bool:
+    """Whether whole numbers rise and fall near a zero that they lack, or are a table of ones."""
     low, high, falls = np.fmin.reduce(column), np.fmax.reduce(column), np.diff(column) < 0
-    return bool(1 <= low <= max(1, high / 3) and falls.sum() > (column > low).sum() / 10)
+    varies = falls.sum() > (column > low).sum() / 10
+    return bool(1 <= low <= max(1, high / 3) and (varies or (is_alone and high == 1)))
 
 
 def _question_absent(name: str, times: pd.Index, series: Any, grid: Grid | None) -> None:
@@ -218,20 +218,33 @@ def _report(draft: Draft, spec: Spec, rows: Any, gaps: Any, moved: int, holidays
 
 def _check_periods(name: str, times: pd.Index, rows: np.ndarray, draft: Draft, spec: Spec) -> None:
     """Blank a column's sums that lack readings, and mark a last period that is not over."""
-    ticks = ticks_of(times)
+    found, column, periods = None, draft.columns[name], ticks_of(draft.times)
+    if zeros := spec.absent == "zero":  # then every series has a reading at each of these times
+        firsts = np.unique(ticks_of(times), return_index=True)[1]
+        found = _short_periods(times[firsts], periods[rows[firsts]], draft, spec)
     for series, span in draft.spans.items():
-        start, stop = rows.searchsorted([span.start, span.stop])
-        edges = start + np.flatnonzero(np.diff(rows[start:stop], prepend=-1, append=-1))
-        covered = ticks[edges[1:] - 1] - ticks[edges[:-1]]
-        is_cut = len(covered) > 1 and covered[-1] < _FINISHED * np.median(covered[:-1])
-        if spec.aggregate == "sum" and spec.absent != "zero" and stop - start > 1:
-            if (lacking := _lacks_readings(times[start:stop], draft, spec)).any():
-                draft.columns[name][rows[start:stop][lacking]] = np.nan
-                draft.note("Sums that lack readings are missing; if those were 0, see `absent`.")
-            is_cut |= lacking[-1]
+        own = slice(*rows.searchsorted([span.start, span.stop]))
+        lacking, is_cut = found or _short_periods(times[own], periods[rows[own]], draft, spec)
+        if len(lacking):
+            column[span][np.isin(periods[span], lacking)] = np.nan
+            draft.note("Sums that lack readings are missing; if absent rows are 0, see `absent`.")
         if is_cut and _resamples(draft, spec):
-            draft.unfinished.setdefault(name, []).append([series, str(draft.times[rows[stop - 1]])])
+            last = draft.times[span.stop - 1 if zeros else rows[own][-1]]
+            draft.unfinished.setdefault(name, []).append([series, str(last)])
             draft.note("The last period has fewer readings than the others.")
+
+
+def _short_periods(times: pd.Index, periods: Any, draft: Draft, spec: Spec) -> tuple[Any, bool]:
+    """The periods whose sums lack readings, and whether the last is cut short."""
+    ticks, edges = (
+        ticks_of(times),
+        np.flatnonzero(np.diff(codes_of(periods), prepend=-1, append=-1)),
+    )
+    covered = ticks[edges[1:] - 1] - ticks[edges[:-1]]
+    is_cut = len(covered) > 1 and covered[-1] < _FINISHED * np.median(covered[:-1])
+    is_sum = spec.aggregate == "sum" and len(times) > 1
+    lacking = _lacks_readings(times, draft, spec) if is_sum else np.zeros(len(times), bool)
+    return periods[lacking], is_cut or any(lacking[-1:])
 
 
 def _lacks_readings(times: pd.Index, draft: Draft, spec: Spec) -> np.ndarray:
@@ -250,7 +263,7 @@ def _lacks_readings(times: pd.Index, draft: Draft, spec: Spec) -> np.ndarray:
         for cycle in (DAY, 7 * DAY) if stops.sum() > 2 else ():  # closing times recur
             clock = codes_of(np.round(Grid("day").ticks(times) % cycle / own.stride))
             stops &= (np.bincount(clock, stops) <= np.bincount(clock) / 2 + 1)[clock]
-        lacking |= stops
+        lacking |= stops & ~np.insert(holes & (spec.absent == "zero"), end, False)
     return lacking.repeat(counts)
 
 
@@ -268,4 +281,5 @@ def _spread(column: Any, rows: np.ndarray, size: int, spec: Spec) -> Any:
         placed = np.divide(sums, shares, out=np.full(size, np.nan), where=counts > 0)
     if spec.absent == "zero" and isinstance(placed, np.ndarray):
         placed[np.bincount(rows, minlength=size) == 0] = 0
+        placed[rows[~known & (spec.aggregate == "sum")]] = np.nan  # an empty cell is no 0
     return placed
