@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from cwt_ext.errors import InputError
+from cwt_ext.forecast.data.absences import refuse_absent_zeros, refuse_stray_dates
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.future import padded
@@ -197,6 +198,8 @@ def _learns_everything(settings: Settings) -> bool:
 
 def _plan(table: Table, settings: Settings, roles: Roles) -> _Plan:
     parts = split_rows(table, settings.split, settings.horizon)
+    refuse_stray_dates(table, parts, settings.split)
+    refuse_absent_zeros(table, roles.target)
     try:
         return _Plan.usual(table, parts, settings, roles)
     except _TooFewRows:

@@ -189,3 +189,26 @@ def test_intervals_are_ordered_and_cover_what_they_claim():
         np.testing.assert_allclose(held.groupby(result["step"]).mean(), level / 100, atol=0.03)
     width = (result["upper_80"] - result["lower_80"]).groupby(rough[result["origin"]]).median()
     assert width[4] > 1.8 * width[1]
+
+
+@pytest.mark.parametrize("hours", [780, 1100, 1700, -400, -1000])
+@pytest.mark.parametrize("series", [None, "site"])
+def test_a_stray_date_that_would_decide_the_split_is_named(hours, series):
+    table = fleet(600) if series else plant().reset_index()
+    table.loc[300, "time"] = stray = table["time"][0] + pd.Timedelta(hours=hours)
+    with pytest.raises(InputError, match=f"{stray}.*1 reading .*stray dates"):
+        small(model="persistence").fit(table, "y", series=series)
+    small(model="persistence", split=("2021-03-18", "2021-03-21")).fit(table, "y", series=series)
+
+
+def test_an_outage_before_the_last_rows_is_no_stray_date():
+    for table in (plant(700).drop(plant(680).index[580:]), plant().drop(plant(599).index[570:])):
+        small(model="persistence").fit(table, "y")
+
+
+def test_a_target_of_ones_with_absent_rows_is_asked_about():
+    table = plant(freq="D").assign(y=1).query("lead > 0")
+    with pytest.raises(InputError, match="`absent='zero'`"):
+        small(model="persistence").fit(table, "y")
+    result = small(model="persistence").fit(table, "y", absent="zero").backtest(table)
+    assert (result["actual"] == result["time"].isin(table.index)).all()
