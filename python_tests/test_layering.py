@@ -22,6 +22,7 @@ MODULES = {
 ALLOWED = {
     ".": "._after_import ._pickle_names .nn .onnx",
     "._after_import": "",
+    "._json_types": "",
     "._pickle_names": "",
     "._torch_compat": "torch",
     ".backends": "._torch_compat _cpu torch",
@@ -31,7 +32,7 @@ ALLOWED = {
     """,
     ".errors": "",
     ".forecast": """
-        .errors .forecast.data .forecast.evaluation .forecast.files .forecast.models
+        ._json_types .errors .forecast.data .forecast.evaluation .forecast.files .forecast.models
         .forecast.settings .forecast.training .tables numpy pandas safetensors torch
     """,
     ".forecast.data": ".errors .forecast.settings .tables numpy pandas torch",
@@ -58,8 +59,8 @@ ALLOWED = {
     ".onnx": "._torch_compat .backends .nn .ops onnxscript torch",
     ".ops": "._torch_compat .backends torch",
     ".tables": """
-        .errors .tables.cells .tables.draft .tables.grid .tables.io .tables.spec .tables.steps
-        .tables.times .tables.values numpy pandas
+        ._json_types .errors .tables.cells .tables.draft .tables.grid .tables.io .tables.spec
+        .tables.steps .tables.times .tables.values numpy pandas
     """,
     ".tables.cells": ".errors numpy pandas pyarrow",
     ".tables.draft": ".errors .tables.cells .tables.spec numpy pandas",
@@ -71,7 +72,7 @@ ALLOWED = {
         .errors .tables.cells .tables.draft .tables.spec .tables.spelling .tables.values chardet
         numpy pandas pyarrow python_calamine
     """,
-    ".tables.spec": ".errors .tables.steps",
+    ".tables.spec": "._json_types .errors .tables.steps",
     ".tables.spelling": "",
     ".tables.steps": ".errors numpy pandas",
     ".tables.times": """

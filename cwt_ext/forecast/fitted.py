@@ -1,25 +1,31 @@
 """What a fit leaves behind, and its saved form."""
 
-import math
-from dataclasses import asdict, dataclass, is_dataclass
-from functools import cache
-from types import UnionType
-from typing import Any, Self, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from cwt_ext._json_types import conforms, require_types
 from cwt_ext.forecast.data.cutoff import TrainingCutoff
 from cwt_ext.forecast.data.schema import Schema
 from cwt_ext.forecast.evaluation.intervals import Calibration
 from cwt_ext.forecast.models import Model, model_class
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.state import Epoch
-from cwt_ext.tables import Spec
 
-_hints = cache(get_type_hints)
+# What later calls read from a summary, and stand-ins for what earlier models lack.
+_SUMMARY = {
+    "split": dict[str, dict[str, int | str | None]],
+    "training_windows": int,
+    "learnt_windows": int,
+    "validation_rmse": float,
+    "validation_rmse_by_target": list[float | None],
+    "validation_rmse_by_series": dict[str, dict[str, float]],
+}
+_OPTIONAL = {"learnt_windows": 0, "validation_rmse_by_target": [], "validation_rmse_by_series": {}}
 
 
 @dataclass
@@ -59,9 +65,10 @@ class Fitted:
         history = [Epoch(**epoch) for epoch in saved["history"]]
         calibration = Calibration(**{n: t.numpy() for n, t in section("calibration.").items()})
         for part in (schema, seen, trained, *history):
-            _require(
-                _conforms(part, type(part)), f"a value in {type(part).__name__} has another type"
-            )
+            require_types(part)
+        summary = _OPTIONAL | saved["summary"]
+        for name, kind in _SUMMARY.items():
+            _require(conforms(summary[name], kind), f"{name} has another type")
         for cutoff in (seen, trained):
             for time in (cutoff.until or 0, *cutoff.ends.values()):
                 pd.Timestamp(time)
@@ -88,25 +95,3 @@ def _require_sizes(schema: Schema, calibration: Calibration, settings: Settings)
 def _require(holds: object, problem: str) -> None:
     if not holds:
         raise ValueError(problem)
-
-
-def _conforms(value: Any, kind: Any) -> bool:
-    """Whether a value made from JSON is of its annotated type."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return any(_conforms(value, part) for part in parts)
-    if origin is dict:
-        return isinstance(value, dict) and all(_conforms(v, parts[1]) for v in value.values())
-    if origin is list:
-        return isinstance(value, list) and all(_conforms(item, parts[0]) for item in value)
-    if origin is tuple:
-        return (
-            isinstance(value, list)
-            and len(value) == len(parts)
-            and all(map(_conforms, value, parts))
-        )
-    if kind is float:
-        return isinstance(value, int | float) and math.isfinite(value)
-    if isinstance(value, kind) and is_dataclass(value) and kind is not Spec:
-        return all(_conforms(getattr(value, name), each) for name, each in _hints(kind).items())
-    return isinstance(value, int if kind is bool else kind)

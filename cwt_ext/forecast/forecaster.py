@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from cwt_ext._json_types import DAMAGE
 from cwt_ext.errors import InputError
 from cwt_ext.forecast import storage
 from cwt_ext.forecast.data.dataset import Dataset
@@ -212,13 +213,14 @@ class Forecaster:
         """Read a saved model onto `device`, wherever it was trained."""
         folder = Path(folder).expanduser()
         saved, tensors = storage.read_model(folder)
+        Settings(device=device).torch_device  # noqa: B018  (a wrong device is no damage)
         try:
             migrate(saved, tensors)
             forecaster = cls(**saved["settings"] | {"device": device})
             forecaster._fitted = Fitted.from_saved(saved, tensors, forecaster.settings)
-        except InputError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        except DAMAGE as error:
+            if isinstance(error.__context__, ImportError):  # nor is a library that it lacks
+                raise
             cause = f"its parts do not fit together ({' '.join(repr(error).split())[:200]})"
             raise storage.damaged(folder, cause) from error
         return forecaster

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from cwt_ext._json_types import require_types
 from cwt_ext.errors import InputError, quoted
 from cwt_ext.tables.steps import Grid
 
@@ -28,7 +29,7 @@ class Options:
     header: int | None = None
     time: Names | None = None  # empty if told that there is none, as is `series`
     time_format: str | None = None
-    date_order: str | None = None  # dmy, mdy or ymd; the keyword is `dayfirst`
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None  # the keyword is `dayfirst`
     timezone: str | None = None
     series: Names | None = None
     pivot: str | None = None
@@ -65,7 +66,11 @@ class Spec(Options):
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         saved = saved if "told" in saved else _from_format_1(saved)
-        return replace(cls(**_frozen(saved, cls)), grid=Grid(**_frozen(saved["grid"], Grid)))
+        spec = replace(cls(**_frozen(saved, cls)), grid=Grid(**_frozen(saved["grid"], Grid)))
+        require_types(spec)  # damage must show here, and not in some later reading
+        checked({name: saved.get(name) for name in ("sep", "skip_rows", "header", "valid")})
+        [float(marker) for known in spec.markers.values() for marker in known]
+        return spec
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"grid": self.grid and dict(vars(self.grid))}

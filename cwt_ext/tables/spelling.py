@@ -38,7 +38,6 @@ DATE_AND_CLOCK = (
     rf"(?i)^(?:{_OPENING}|(?:{_WEEKDAY})\.?,? )?(?P<date>{'|'.join(_DATES)})"
     r'(?: ?(?:星期|周).|["\]])?(?:[-t_:,. ]+(?P<clock>.*))?$'
 )
-_DATE_AND_CLOCK = re.compile(DATE_AND_CLOCK)
 # "18:00 31.01.2024" and "Wed Jan 31 18:00:00 2024", and how to put the date first.
 DATE_LAST = (
     (r"(?i)^(\d\d?:[\d:.]+(?: ?[ap]m)?),? +(.*\d[-/. ].*\d\d)$", r"\2 \1"),
@@ -94,7 +93,7 @@ def _clock_after_date(cell: str) -> str | None:
         return None
     for pattern, replacement in DATE_LAST:
         cell = re.sub(pattern, replacement, cell)
-    match = _DATE_AND_CLOCK.match(cell)
+    match = re.match(DATE_AND_CLOCK, cell)
     if match and all(word in MONTHS for word in re.findall(_WORD, match["date"].lower())):
         return match["clock"] or "0:00"
     return None

@@ -47,6 +47,11 @@ class Grid:
     days: tuple[int, ...] = (1,)
     weekmask: str = "1111100"
 
+    def __post_init__(self) -> None:
+        days = 0 < min(self.days) <= max(self.days) <= MONTH_END and "1" in self.weekmask
+        if not (days and 0 < self.stride < 2**62 and re.fullmatch("[01]{7}", self.weekmask)):
+            raise InputError(f"Times cannot follow {self!r}.")
+
     @classmethod
     def parse(cls, step: str) -> "Grid":
         """From a step such as 15min, 1h, 1D or 1MS."""

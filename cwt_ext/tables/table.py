@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from cwt_ext._json_types import DAMAGE
 from cwt_ext.errors import InputError
 from cwt_ext.tables.cells import columns_of
 from cwt_ext.tables.draft import Draft, check_size
@@ -99,12 +100,7 @@ def as_table(frame: Source, **options: Any) -> Table:
     spec = like or draft.carried or Spec()
     if like and draft.carried and (draft.carried.na or draft.carried.keep):
         spec = spec.with_options({"na": draft.carried.na, "keep": draft.carried.keep})
-    return _read(draft, stages, spec.with_options(given) if given else spec, like, infer=True)
-
-
-def apply(source: Source, spec: Spec) -> Table:
-    """Follow a spec that was inferred for this source, and guess nothing."""
-    return _read(*_open(source, {"like": spec}), spec, spec, infer=False)
+    return _read(draft, stages, spec.with_options(given) if given else spec, like)
 
 
 def _open(source: Any, given: dict[str, Any]) -> tuple[Draft, Any]:
@@ -122,20 +118,24 @@ def _open(source: Any, given: dict[str, Any]) -> tuple[Draft, Any]:
     if frame.empty:
         raise InputError("The table has no rows." if len(frame.columns) else "The table is empty.")
     check_size(*frame.shape)
-    saved, notes = json.loads(frame.attrs.get(_ATTRIBUTE, "[{}, []]"))
-    timed = bool(saved) and isinstance(frame.index, pd.DatetimeIndex) and "time" not in given
-    draft = Draft(given, None, frame, columns_of(frame, with_index=not timed), notes)
-    if saved:
-        draft.carried, draft.unfinished = Spec.from_json(saved), saved["unfinished"]
-        draft.times = frame.index.rename(frame.index.name or "time") if timed else None
+    draft = Draft(given, None, frame)
+    try:  # Parquet keeps attrs, so they may come from anywhere
+        saved, draft.notes = json.loads(frame.attrs.get(_ATTRIBUTE, "[{}, []]"))
+        if saved:
+            draft.carried, draft.unfinished = Spec.from_json(saved), dict(saved["unfinished"])
+    except DAMAGE as error:
+        raise InputError(f"The reading options in the table's attrs are damaged: {error}") from None
+    if saved and isinstance(frame.index, pd.DatetimeIndex) and "time" not in given:
+        draft.times = frame.index.rename(frame.index.name or "time")
+    draft.columns = columns_of(frame, with_index=draft.times is None)
     return draft, _STAGES
 
 
-def _read(draft: Draft, stages: Any, spec: Spec, like: Spec | None, infer: bool) -> Table:
+def _read(draft: Draft, stages: Any, spec: Spec, like: Spec | None) -> Table:
     before = dict(draft.columns) if draft.carried else {}
     try:
         for decide, follow in stages:
-            follow(draft, spec := decide(draft, spec) if infer else spec)
+            follow(draft, spec := decide(draft, spec))
         unchanged = before and all(before.get(n) is cells for n, cells in draft.columns.items())
         if unchanged and draft.frame is not None and [*draft.frame] == [*draft.columns]:
             frame = draft.frame.copy(deep=False)  # a table that was read before is not copied

@@ -12,6 +12,7 @@ import saved_models
 from forecast_cases import fleet, plant, small
 
 from cwt_ext.forecast import Forecaster, InputError, storage
+from cwt_ext.tables import Spec
 
 FIRST = saved_models.SAVED / "format_1" / "first"
 EARLIER = sorted(set(saved_models.SAVED.glob("format_*/*")) - {FIRST})
@@ -181,3 +182,36 @@ def test_parts_that_do_not_fit_are_refused_even_with_a_right_checksum(folder):
         storage.write_model(folder, *case, overwrite=True)
         with pytest.raises(InputError, match="do not fit together"):
             Forecaster.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [
+        *(("reading", name, 3.5) for name in vars(Spec())),
+        *(("reading", "markers", {"y": known}) for known in (None, {"x": "marker"})),
+        ("reading", "valid", {"y": [1]}),
+        ("reading", "sep", ""),
+        ("reading", "date_order", "ddd"),
+        *(("grid", "count", count) for count in (0, -1, 10**400, "1")),
+        ("grid", "unit", "year"),
+        ("grid", "days", []),
+        ("grid", "weekmask", "0000000"),
+        ("schema", "marks_series", 9),
+        ("schema", "season", 10**400),
+        ("summary", "validation_rmse", "low"),
+        ("settings", "lr", -1),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_forged_value_is_refused_on_loading(folder, part, name, value):
+    description, tensors = storage.read_model(folder)
+    reading = description["schema"]["reading"]
+    (description | {"reading": reading, "grid": reading["grid"]})[part][name] = value
+    storage.write_model(folder, description, tensors, overwrite=True)
+    with pytest.raises(InputError, match=r"the model in .* is damaged"):
+        Forecaster.load(folder)
+
+
+def test_a_wrong_device_is_not_called_damage(folder):
+    with pytest.raises(InputError, match=r"^device 'abacus'"):
+        Forecaster.load(folder, device="abacus")

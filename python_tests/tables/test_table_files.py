@@ -174,6 +174,11 @@ def test_parquet_keeps_a_table_and_its_notes(read):
     again = read(first.to_parquet(), "log.parquet")
     assert_clean(again)
     assert "Sorted the rows by time." in as_table(again).notes
+    ((key, saved),) = first.attrs.items()
+    for damaged in (saved[:-5], 7, saved.replace('"na": []', '"na": 1')):
+        first.attrs[key] = damaged
+        with pytest.raises(InputError, match="attrs are damaged"):
+            read(first.to_parquet(), "log.parquet")
 
 
 def test_workbook(tmp_path):

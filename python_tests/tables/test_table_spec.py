@@ -17,6 +17,12 @@ from cwt_ext.tables import Spec, as_table, table
 FORMAT_1 = json.loads(Path(__file__).with_name("format_1_settings.json").read_text())
 
 
+def applied(source, spec):
+    """The table from the stages' `apply` alone."""
+    draft, stages = table._open(source, {"like": spec})
+    return table._read(draft, [(lambda _, same: same, apply) for _, apply in stages], spec, spec)
+
+
 @pytest.mark.parametrize("case", FORMAT_1)
 def test_format_1_settings_read_later_rows_as_they_did(read, case):
     settings, later, expected = FORMAT_1[case].values()
@@ -35,15 +41,15 @@ def test_applying_a_saved_spec_gives_the_table_that_it_was_inferred_for(tmp_path
         (path := tmp_path / "log.csv").write_bytes(text.encode())
         inferred = as_table(path, **options)
         assert Spec.from_json(inferred.settings) == inferred.spec
-        pd.testing.assert_frame_equal(table.apply(path, inferred.spec).frame, inferred.frame)
+        pd.testing.assert_frame_equal(applied(path, inferred.spec).frame, inferred.frame)
 
 
 def test_applying_guesses_nothing(tmp_path):
     (path := tmp_path / "log.csv").write_text("t;x\n01/02/2024;1,500\n02/02/2024;-999\n")
     spec = as_table(path, dayfirst=True, decimal=",").spec
-    assert table.apply(path, spec).frame["x"].dropna().to_dict() == {pd.Timestamp("2024-02"): 1.5}
+    assert applied(path, spec).frame["x"].dropna().to_dict() == {pd.Timestamp("2024-02"): 1.5}
     other = replace(spec, date_order="mdy", kinds={"x": "decimal point"}, markers={})
-    assert table.apply(path, other).frame["x"].dropna().to_dict() == {
+    assert applied(path, other).frame["x"].dropna().to_dict() == {
         pd.Timestamp("2024-01-02"): 1500,
         pd.Timestamp("2024-02-02"): -999,
     }

@@ -90,9 +90,9 @@ def infer_layout(head: Mapping[int, Row], spec: Spec, spaced: Mapping[int, str] 
     """`head` has the first rows by line, and `spaced` their text if spaces separate the cells."""
     lines = [line for line, row in head.items() if any(row)]
     rows, count = [head[line] for line in lines], spec.option("header")
-    if not (last := [*itertools.islice(filter(_has_values, reversed(rows)), 40)]):
+    if not (valued := [at for at, row in enumerate(rows) if any(map(is_value, row))]):
         raise InputError(f"The file has no rows of readings in {HEAD_ROWS} lines; see `skip_rows`.")
-    body = _Body(last)
+    body = _Body([rows[at] for at in valued[:-41:-1]])
 
     def starts_table(at: int) -> bool:
         # Export details can look like readings, but then the header is still to come.
@@ -117,7 +117,7 @@ def infer_layout(head: Mapping[int, Row], spec: Spec, spaced: Mapping[int, str] 
     if count is not None:
         top = min(header.start if count > 1 else best, first - count) if names and count else first
         header = range(top := 0 if "skip_rows" in spec.told else max(top, 0), top + count)
-        first = next((at for at in range(header.stop, len(rows)) if _has_values(rows[at])), -1)
+        first = next((at for at in valued if at >= header.stop), -1)
         if first < 0 or not all(map(names_at, header)):
             raise InputError("The `header` has no readings under it, or lacks a column's name.")
         names = _joined([*map(names_at, header)])
@@ -126,10 +126,6 @@ def infer_layout(head: Mapping[int, Row], spec: Spec, spaced: Mapping[int, str] 
     skipped = spec.skip_rows if "skip_rows" in spec.told else lines[header.start]
     spec = replace(spec, skip_rows=skipped, header=len(header), start=lines[first])
     return replace(spec, names=tuple(names or [""] * body.width))
-
-
-def _has_values(row: Row) -> bool:
-    return any(map(is_value, row))
 
 
 def _is_status(row: Row) -> bool:

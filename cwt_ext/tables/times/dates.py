@@ -60,7 +60,7 @@ def parse_dates(text: Text, clocks: Stamps | None, order: str | None, note: Any)
     return days[codes] + since_midnight, offsets
 
 
-def infer_order(text: Text, clocks: Stamps | None, earlier: str | None) -> str | None:
+def infer_order(text: Text, clocks: Stamps | None, earlier: str | None) -> Any:
     """The order in which all dates exist; failing that, the only one that gives an even step."""
     example = next((cell for cell in text.drop_null().to_pylist() if not cell[:4].isdigit()), "")
     codes, fields, own = _split(text) if example else (0, [], None)

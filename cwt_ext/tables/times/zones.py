@@ -66,7 +66,7 @@ def _name_of(times: pd.DatetimeIndex) -> str | None:
 def zone_named(name: str | None) -> dt.tzinfo | None:
     try:
         return pd.Timestamp(0, tz=name).tz
-    except (KeyError, ValueError, OSError, TypeError):
+    except (LookupError, ValueError, OSError, TypeError):
         raise InputError(f"`timezone` is a zone like Europe/Berlin, not {name!r}.") from None
 
 
