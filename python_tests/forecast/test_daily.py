@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +98,22 @@ def test_each_series_drifts_from_its_own_error(earlier):
     found = model.score(table.assign(y=table["y"] + noise), reference=reference)["drift"]
     assert found["drifted"] and found["targets"]["y"]["series"] == ["north"]
     assert "drifted in 'north'" in found["verdict"]
+
+
+@pytest.mark.parametrize(("growth", "named"), [(1, []), (8, ["s7"])])
+def test_one_series_among_many_drifts_alone_but_not_by_a_spike(model, growth, named):
+    names = [f"s{number}" for number in range(200)]
+    errors = np.random.default_rng(0).normal(size=(40, 200))
+    errors[-1, 3] = 30
+    errors[:, 7] *= growth
+    rows = pd.DataFrame(errors, columns=names).rename_axis("origin").reset_index()
+    rows = rows.melt("origin", var_name="series", value_name="forecast")
+    (y,) = model.fitted.schema.targets
+    schema = replace(model.fitted.schema, series=names, targets=[replace(y, scale=[1.0] * 200)])
+    found = drift(rows.assign(target="y", actual=0), schema, {}, {"targets": {"y": {"rmse": 1}}})
+    pooled = found["targets"]["y"]
+    assert pooled["ratio"] < 1.5 and pooled["series"] == named
+    assert found["drifted"] == bool(named)
 
 
 @pytest.mark.slow

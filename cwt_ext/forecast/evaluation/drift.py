@@ -40,9 +40,12 @@ def drift(
     return {"drifted": bool(sentences), "verdict": verdict, "targets": targets}
 
 
-def _limit(origins: int) -> float:
-    """The multiple of the usual RMSE that counts as drift. Short stretches vary more by chance."""
-    return 1.5 + 2 / math.sqrt(origins)
+def _limit(origins: Any, series: int = 1) -> Any:
+    """The multiple of the usual RMSE that counts as drift.
+
+    Short stretches vary more by chance, and so does the worst of many series.
+    """
+    return 1.5 + 2 * (1 + math.log(series)) / origins**0.5
 
 
 def _from_reference(reference: Mapping[str, Any]) -> dict[str, Usual]:
@@ -95,19 +98,37 @@ def _target_drift(rows: pd.DataFrame, usual: np.ndarray) -> dict[str, Any]:
             "since": str(origins[first]),
         }
         if "series" in rows:
-            each = pd.Series(relative[late]).groupby(rows["series"].to_numpy()[late]).mean()
-            found["series"] = list(map(str, each[each > limit**2].sort_values().index[::-1]))
+            series = rows["series"].array[late]
+            ratios = _drifted_series(relative[late], origin[late], series, ratio > limit)
+            found |= {"drifted": bool(ratios), "series": [*ratios], "series_ratios": ratios}
         return found
 
     whole, latest = since(0), since(3 * len(origins) // 4)
     return latest if latest["drifted"] and not whole["drifted"] else whole
 
 
+def _drifted_series(
+    squares: np.ndarray, origin: np.ndarray, series: Any, in_sum: bool
+) -> dict[str, float]:
+    """Each one's RMSE over its usual, worst first. `in_sum`: the pooled error has drifted.
+
+    Alone, a series is judged by its mean error: among many, a spike would always decide some RMSE.
+    """
+    errors = pd.DataFrame({"square": squares, "size": np.sqrt(squares), "origin": origin})
+    groups = errors.groupby(series, observed=True)
+    ratios = groups["square"].mean() ** 0.5
+    drifted = groups["size"].mean() > _limit(groups["origin"].nunique(), len(ratios))
+    if in_sum:
+        drifted |= ratios > _limit(np.ptp(origin) + 1)
+    return {str(name): r for name, r in ratios[drifted].sort_values(ascending=False).items()}
+
+
 def _sentence(target: str, found: Mapping[str, Any], source: str) -> str:
     if "series" in found:
+        largest = number(max(found["series_ratios"].values()), 3)
         return (
             f"The error of {target!r} has drifted in {quoted(found['series'])}: since "
-            f"{found['since']}, the pooled RMSE is {number(found['ratio'])} times that on {source}."
+            f"{found['since']}, the RMSE is up to {largest} times that on {source}."
         )
     return (
         f"The error of {target!r} has drifted: RMSE {number(found['rmse'])} since "
