@@ -13,6 +13,9 @@ def update(
     folder: ModelFolder,
     file: File,
     reading: dict[str, Any],
+    trial: Annotated[
+        bool, typer.Option(help="Refuse another unit, and new weights that do worse.")
+    ] = True,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """Bring a saved model up to date with a file: the whole history, or only its recent rows.
@@ -22,4 +25,4 @@ def update(
     from cwt_ext.cli import display
     from cwt_ext.forecast.pipeline import update_saved
 
-    update_saved(folder, file, reading, device, display)
+    update_saved(folder, file, reading, device, trial, display)

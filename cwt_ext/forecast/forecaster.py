@@ -85,8 +85,8 @@ class Forecaster:
         """Take in new rows, with or without the history before them. None can be scored again.
 
         The intervals are recalibrated. The weights are trained further if that passes a trial on
-        the newest rows, or with `trial=False` in any case. The trial refuses a column that has
-        leapt out of its range for good. An interrupted update changes nothing.
+        the newest rows, or with `trial=False` in any case. The trial refuses a column that seems
+        to be in another unit. An interrupted update changes nothing.
         """
         fitted, run = self.fitted, run or TrainingRun()
         data = Dataset(

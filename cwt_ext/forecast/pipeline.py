@@ -80,7 +80,7 @@ def run_pipeline(
 
 
 def update_saved(
-    folder: Path, file: Path, reading: dict[str, Any], device: str, display: Display
+    folder: Path, file: Path, reading: dict[str, Any], device: str, trial: bool, display: Display
 ) -> None:
     """What `cwt update` does. It keeps no checkpoint: an interrupted one changes nothing."""
     Forecaster.load(folder)  # so that a wrong folder is named as such, and gets no lock
@@ -88,7 +88,7 @@ def update_saved(
         forecaster = Forecaster.load(folder, device=device)
         table = as_table(file, like=forecaster.fitted.schema.reading, **reading)
         with display.training_progress("Updating") as progress:
-            forecaster.update(table, progress=progress, run=run)
+            forecaster.update(table, trial=trial, progress=progress, run=run)
         run.ranks.on_rank_zero(lambda: forecaster.save(folder, overwrite=True))
     done = forecaster.describe()["last_update"]
     weights = "were trained again" if done["retrained"] else f"stay: {done['reason']}"

@@ -31,7 +31,8 @@ _BLOCKS = 6
 _NEW_REGIME = 0.5  # recent rows alone must cut the squared error to this share
 _TOLERATED = 1.02
 _REMEDY = (
-    "The model is unchanged. After a drift, give the whole history; after a real step, fit again."
+    "The model is unchanged. After a drift, give the whole history. If the change is real, "
+    "update again later, pass `trial=False`, or fit again."
 )
 
 Train = Callable[[Model, np.ndarray], None]

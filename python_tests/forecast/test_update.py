@@ -88,6 +88,28 @@ def test_a_target_in_another_unit_is_refused(model, factor, start, change):
     assert model.fitted is before
 
 
+@pytest.mark.parametrize(("column", "step"), [("y", 40), ("y", -60), ("lead", 30)])
+@pytest.mark.parametrize("start", [0, 1500])
+def test_a_real_step_is_learnt_once_it_has_lasted(model, column, step, start):
+    table = TABLE.assign(**{column: TABLE[column] + step * (np.arange(2600) >= 1600)})
+    with pytest.raises(InputError, match="update again later"):
+        model.update(table[start:1610])
+    usual, before = rmse(later(model)), later(model, table)
+    after = later(model.update(table[start:2100]).update(table[:2100]), table)
+    assert (before["flags"] != "").all() and (after["flags"] == "").all()
+    assert rmse(after) < 1.2 * usual
+
+
+def test_kelvin_is_no_real_step_even_where_readings_vary_widely():
+    wide, late = TABLE.assign(y=4 * TABLE["y"]), np.arange(2600) >= 1600
+    model = small(model="linear").fit(wide[:1500], "y")
+    with pytest.raises(InputError, match="another unit"):
+        model.update(wide.assign(y=wide["y"] + 273.15 * late))
+    assert model.update(wide.assign(y=wide["y"] + 180 * late)).describe()["last_update"][
+        "retrained"
+    ]
+
+
 def test_a_nearby_unit_shows_in_the_rows_already_learnt(model):
     with pytest.raises(InputError, match=r"'y'.*another unit"):
         model.update(TABLE.assign(y=1.6 * TABLE["y"]))
