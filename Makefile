@@ -33,7 +33,7 @@ sanitize: setup
 		--build-temp build/sanitized/objects --build-lib build/sanitized/packages
 	PYTHONPATH=build/sanitized/packages ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest -q --capture=sys python_tests/kernels
+		$(PYTEST) --dist worksteal --capture=sys python_tests/kernels
 
 portability: setup
 	$(BIN)/pytest -q -m portability python_tests/kernels

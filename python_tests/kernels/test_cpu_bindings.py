@@ -139,7 +139,8 @@ def spoiled(value, choose):
     ],
 )
 @pytest.mark.slow
-def test_no_argument_crashes_the_process(function, make):
+def test_no_argument_crashes_the_process(function, make, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__repr__", object.__repr__)  # each TypeError prints them all
     call(function, make())
     choose, refused = random.Random(0), 0
     for _ in range(2000):
