@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from operator import is_
+from functools import cache, partial
+from operator import attrgetter, is_
 from typing import Any, TypeVar
 
 import torch
@@ -94,6 +94,24 @@ def rnn_weights(layer: torch.nn.RNNBase) -> list[Any]:
     if not all(map(is_, weights, map(parameters.get, layer._flat_weights_names))):
         layer._update_flat_weights()
     return layer._flat_weights
+
+
+#: A module's own parameters by name. `named_parameters` takes microseconds.
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+
+
+def before_next_call(module: torch.nn.Module, action: Callable[[], None]) -> None:
+    """Run `action` once, when `module` is next called. TorchScript would compile a public hook."""
+    module._compiled_call_impl = partial(_act_and_call, module, action, module._compiled_call_impl)
+
+
+# Not a closure, so that the module can be copied and pickled meanwhile.
+def _act_and_call(
+    module: Any, action: Any, compiled: Any, /, *arguments: Any, **options: Any
+) -> Any:
+    module._compiled_call_impl = compiled
+    action()
+    return module(*arguments, **options)
 
 
 def state_dict_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:

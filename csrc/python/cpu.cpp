@@ -7,7 +7,7 @@
 #include "cpu/reserve.h"
 #include "cpu/stack.h"
 #include "cpu/threads.h"
-#include "python/recycled_tensor.h"
+#include "python/new_tensor.h"
 #include "python/view_caster.h"
 
 namespace py = pybind11;
@@ -34,6 +34,31 @@ void run_backward(const LayerConfig& config, View input, View batch_sizes, View 
   const py::gil_scoped_release unlocked;
   backward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock}, reserve,
            {d_output, d_h_n, d_c_n}, {d_input, d_h0, d_c0, d_weights}, threads);
+}
+
+// A frozen stack's whole call on a batch of equal lengths, since a streaming step would spend
+// longer on its layout and its results in Python than on its arithmetic.
+py::tuple infer(const LayerConfig& config, const Views& weights, int64_t directions, int64_t layers,
+                PackedWeights& frozen, View input, View h0, View c0, int64_t clock,
+                bool batch_first, int64_t threads) {
+  require(input.rank == 3, "input must have 3 dimensions, not ", input.rank);
+  require(input.dtype == Dtype::kFloat32 && input.device == kHost,
+          "input must be float32, on the CPU");
+  require((directions == 1 || directions == 2) && layers >= 1 && layers <= std::ssize(weights),
+          "each layer needs its weights, in 1 or 2 directions");
+  if (batch_first) {
+    std::swap(input.shape[0], input.shape[1]);
+    std::swap(input.strides[0], input.strides[1]);
+  }
+  const int64_t sequence[] = {input.shape[0], input.shape[1], directions * config.hidden_size};
+  const int64_t state[] = {layers * directions, input.shape[1], config.hidden_size};
+  NewTensor output(sequence, 32), h_n(state, 32);
+  std::optional<NewTensor> c_n;
+  if (config.cell == Cell::kLstm) c_n.emplace(state, 32);
+  run_forward(config, input, {}, h0, c0, weights, directions, clock, layers, output.view(),
+              h_n.view(), c_n ? c_n->view() : View{}, {}, &frozen, threads);
+  if (batch_first) output.swap_first_axes();
+  return py::make_tuple(output.release(), h_n.release(), c_n ? c_n->release() : py::none());
 }
 
 std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config, bool has_state) {
@@ -66,8 +91,12 @@ PYBIND11_MODULE(_cpu, module) {
       .def(py::init<const std::string&>());
   module.def("forward", run_forward);
   module.def("backward", run_backward);
+  module.def("infer", infer);
   module.def("record_widths", record_widths, "(period, elements saved per firing) for each band");
-  module.def("recycled_tensor", recycled_tensor);
+  module.def("new_tensor", [](const std::vector<int64_t>& shape, uint8_t bits) {
+    return NewTensor(shape, bits).release();
+  });
+  module.attr("RECYCLED_SIZE") = kRecycledSize;
   module.def("borrow_threads_of", borrow_threads_of);
   module.def("instruction_set", instruction_set);
   module.def("products", products);

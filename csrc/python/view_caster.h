@@ -49,11 +49,12 @@ struct DlTensor {
   }
 };
 
-// DLPack's DLPackExchangeAPI, as far as the one function that is used.
+// DLPack's DLPackExchangeAPI, as far as the functions that are used.
 struct DlExchange {
   uint32_t major_version, minor_version;
   const DlExchange* older;
-  void* unused[3];
+  void* unused[2];
+  int (*adopt)(void* managed_tensor, PyObject** out);
   int (*describe)(PyObject* tensor, DlTensor* out);
 };
 

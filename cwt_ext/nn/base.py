@@ -26,9 +26,9 @@ from cwt_ext.nn.clock import (
 )
 from cwt_ext.nn.deferred_init import DeferredInit
 from cwt_ext.ops import shortcut
-from cwt_ext.ops.frozen import FrozenStack, stack_of
+from cwt_ext.ops.frozen import FrozenStack
 from cwt_ext.ops.library import clock_tensor
-from cwt_ext.ops.route import route_for
+from cwt_ext.ops.route import Route, is_eager, route_for
 from cwt_ext.ops.stack import run_stack
 
 Dormancy = Literal["reset", "hold"]
@@ -184,74 +184,76 @@ class ClockworkBase(DeferredInit):
         self, input: layout.Input, h: Tensor | None, c: Tensor | None, clock: Any, resets: Any
     ) -> tuple[Any, Tensor, Any, Clock | None]:
         """Return the output, the final h and c, and the clock that continues them."""
-        weights = self._weights()
+        weights = self._weights() if self._frozen is None else None
         if (
             resets is None
-            and not torch.compiler.is_compiling()
+            and is_eager()
             and (results := self._take_shortcut(input, h, c, weights, clock))
         ):
             return results
+        weights = weights or self._weights()
         x, batch_sizes, h0, c0, steps, batch = layout.time_major(self, input, h, c, weights[0])
-        route = route_for((x, h0, c0, *weights))
+        route = route_for(x, h0, c0, *weights)
         if resets is not None:
             resets = layout.time_major_resets(self, input, resets, batch)
 
-        cycle = self._cycle
-        aligned = cycle > 1 and self.align == "end"
+        aligned = self._cycle > 1 and self.align == "end"
         if aligned:
             self._refuse_all_but_whole_sequences(h, clock, resets)
             clock = 0
         elif clock is None:
             clock = 0
-            if h is not None and cycle > 1:
+            if h is not None and self._cycle > 1:
                 refuse_continuation(h, c, self, steps, max(self.periods))
-        elif route != "eager" or type(clock) is not int or not 0 <= clock < MAX_TIME:
+        else:
             clock = checked_clock(clock, batch, keep_tensor=route == "operator")
-            if batch_sizes is not None and isinstance(clock, Tensor):
-                clock = layout.reordered(clock, input.sorted_indices)  # type: ignore[union-attr]
+            clock = layout.sorted_clock(input, clock)
 
         start, timing = clock, None
         if aligned and batch_sizes is None and not self.bidirectional:
-            start = -steps % cycle
+            start = -steps % self._cycle
         elif aligned or resets is not None or (isinstance(clock, Tensor) and clock.dim()):
             start, timing = 0, Timing(clock_tensor(clock), resets, aligned)
         call = Call(self.layer_config, x, batch_sizes, h0, c0, weights, start)
-        if self._frozen is not None and route == "eager":
-            result = stack_of(self).run(call, self.num_layers, timing)
-        else:
-            dropout = self.dropout if self.training else 0
-            result = run_stack(call, self.num_layers, dropout, self.backend, route, timing)
+        result = run_stack(self, call, self.backend, route, timing)
         output, h, c = layout.like_input(self, input, result)
 
         if aligned:
-            clock = None
-        elif batch_sizes is None:
-            clock = advanced(clock, steps, resets)
-        else:
-            clock = advanced(clock, layout.row_lengths(input, steps, batch), resets)  # type: ignore[arg-type]
-            if isinstance(clock, Tensor):
-                clock = layout.reordered(clock, input.unsorted_indices)  # type: ignore[union-attr]
+            return output, h, c, self._handed_on(None, h, route)
+        clock = advanced(clock, layout.row_lengths(input, steps, batch), resets)
+        return output, h, c, self._handed_on(layout.unsorted_clock(input, clock), h, route)
+
+    def _handed_on(self, clock: Clock | None, h: Tensor, route: Route) -> Clock | None:
+        """Return the clock to go with the final `h`, and mark an `h` that cannot do without it."""
         if route != "eager" and is_traced(h):
             # An int would be a constant of the next call's graph.
-            clock = None if clock is None else clock_tensor(clock)
-        elif cycle > 1:
-            readable = route != "operator" or not isinstance(clock, Tensor)
-            if readable and is_mid_cycle(clock, cycle):
-                mark_mid_cycle(h, self)
-        return output, h, c, clock
+            return None if clock is None else clock_tensor(clock)
+        readable = route != "operator" or not isinstance(clock, Tensor)
+        if self._cycle > 1 and readable and is_mid_cycle(clock, self._cycle):
+            mark_mid_cycle(h, self)
+        return clock
 
     def _take_shortcut(
-        self, input: Any, h: Tensor | None, c: Tensor | None, weights: Sequence[Tensor], clock: Any
+        self,
+        input: Any,
+        h: Tensor | None,
+        c: Tensor | None,
+        weights: Sequence[Tensor] | None,
+        clock: Any,
     ) -> tuple[Tensor, Tensor, Any, int] | None:
-        """Return what `_run` does, if the call is plain and its clock needs no thought."""
+        """Return what `_run` does, if the call is plain and its clock needs no thought. A frozen
+        layer needs no `weights`."""
         cycle = self._cycle
         if clock is None and (h is None or cycle == 1):
             clock = 0
         if type(clock) is not int or not 0 <= clock < MAX_TIME or self.align != "start":
             return None
-        if self.backend not in ("auto", "native"):
+        if weights is None:
+            result = shortcut.run_frozen(self, input, h, c, clock)
+        elif self.backend in ("auto", "native"):
+            result = shortcut.run(self, self.layer_config, input, h, c, weights, clock)
+        else:
             return None
-        result = shortcut.run(self, self.layer_config, input, h, c, weights, clock)
         if result is None:
             return None
         clock += input.shape[1 if self.batch_first else 0]

@@ -10,17 +10,23 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from cwt_ext._torch_compat import dynamo_traces_rnns, has_amx, outside_dynamo, rnn_weights
+from cwt_ext._torch_compat import (
+    before_next_call,
+    dynamo_traces_rnns,
+    has_amx,
+    outside_dynamo,
+    rnn_weights,
+)
 from cwt_ext.backends.autocast import converted, without_autocast
 from cwt_ext.backends.layers import layer_of
 from cwt_ext.backends.selection import resolve
 from cwt_ext.backends.types import Call, Cell, LayerConfig, Result, Timing
 from cwt_ext.nn import inputs, layout, state_dicts
 from cwt_ext.ops import segments, shortcut
-from cwt_ext.ops.frozen import FrozenStack, stack_of
+from cwt_ext.ops.frozen import FrozenStack
 from cwt_ext.ops.library import clock_tensor
 from cwt_ext.ops.precision import autocast_dtype
-from cwt_ext.ops.route import Route, route_for
+from cwt_ext.ops.route import is_eager, route_for
 from cwt_ext.ops.stack import run_stack
 
 _CELLS: dict[str, Cell] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
@@ -53,12 +59,12 @@ class DenseBase(nn.RNNBase):
             super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        """Give TorchScript torch's own layer, around the same parameters."""
-        if type(self).forward is not DenseBase.forward:
-            return self
-        twin = object.__new__(self.torch_class)
-        vars(twin).update(vars(self))
-        return twin
+        """TorchScript takes only torch's own class, and puts what this returns into the model
+        that it was given. So the layer is of that class until it is next called."""
+        if (kind := type(self)).forward is DenseBase.forward:
+            before_next_call(self, partial(setattr, self, "__class__", kind))
+            self.__class__ = self.torch_class  # type: ignore[assignment]
+        return self
 
 
 class LSTM(DenseBase, nn.LSTM):
@@ -81,33 +87,42 @@ class RNN(DenseBase, nn.RNN):
 
 @outside_dynamo
 def _forward(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
-    if resets is None and layer.mode != "LSTM" and _torch_trains_faster(layer, input):
-        return layer._torch_forward(input, hx)
-    if resets is None and (results := _take_shortcut(layer, input, hx)):
+    plain, frozen = resets is None and is_eager(), layer._frozen is not None
+    if plain and frozen and (results := _take_shortcut(layer, input, hx, None)):
         return results
     if isinstance(input, torch.fx.Proxy) and type(layer).forward is DenseBase.forward:
         return _record_as_leaf(layer, input, hx, resets)
     if resets is not None:
         return _forward_with_resets(layer, input, hx, resets)
-    call = _call_for_kernels(layer, input, hx)
+    if not plain or layer.proj_size or (not frozen and _torch_trains_faster(layer, input)):
+        return layer._torch_forward(input, hx)
+    weights = rnn_weights(layer)  # once, since a parametrization computes them
+    if not frozen and (results := _take_shortcut(layer, input, hx, weights)):
+        return results
+    call = _call_for_kernels(layer, input, hx, weights)
     if call is None:
         return layer._torch_forward(input, hx)
-    if layer._frozen is None and autocast_dtype(call.input) and _stays_in_float32(call):
+    if not frozen and autocast_dtype(call.input) and _stays_in_float32(call):
         with without_autocast(call.input.device):
-            return _like_torch(layer, input, _run(layer, converted(call, torch.float32), "eager"))
-    return _like_torch(layer, input, _run(layer, call, "eager"))
+            result = run_stack(layer, converted(call, torch.float32), "auto", "eager")
+    else:
+        result = run_stack(layer, call, "auto", "eager")
+    return _like_torch(layer, input, result)
 
 
 def _torch_trains_faster(layer: DenseBase, input: Any) -> bool:
     """Over a step or two, packing a wide GRU's or RNN's weights and gradients does not pay."""
-    if layer.hidden_size < 256 or not torch.is_grad_enabled() or layer._frozen is not None:
+    if layer.mode == "LSTM" or layer.hidden_size < 256 or not torch.is_grad_enabled():
         return False
     if type(input) is not torch.Tensor or not input.is_cpu or input.dim() < 2:
         return False
     return input.shape[-2 if layer.batch_first else 0] <= 2
 
 
-def _take_shortcut(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | None:
+def _take_shortcut(
+    layer: DenseBase, input: Any, hx: Any, weights: list[Any] | None
+) -> tuple[Any, Any] | None:
+    """A frozen layer needs no `weights`."""
     is_lstm = layer.mode == "LSTM"
     if not is_lstm or hx is None:
         h, c = hx, None
@@ -115,23 +130,16 @@ def _take_shortcut(layer: DenseBase, input: Any, hx: Any) -> tuple[Any, Any] | N
         h, c = hx
     else:
         return None
-    if layer.proj_size:
-        return None
-    weights = rnn_weights(layer) if layer._frozen is None else ()
-    if layer.mode == "GRU" and torch.is_autocast_enabled("cpu"):
+    if weights is None:
+        result = shortcut.run_frozen(layer, input, h, c, 0)
+    elif layer.mode == "GRU" and torch.is_autocast_enabled("cpu"):
         return None  # for `_stays_in_float32` to decide
-    if has_amx() and weights and (autocast_dtype(weights[0]) or weights[0].dtype) not in _DTYPES:
+    elif has_amx() and (autocast_dtype(weights[0]) or weights[0].dtype) not in _DTYPES:
         return None  # and this for `_takes_dtype`
-    config = _cached_config(layer.mode, layer.hidden_size, layer.bias, layer.bidirectional)
-    result = shortcut.run(layer, config, input, h, c, weights, 0)
+    else:
+        config = _cached_config(layer.mode, layer.hidden_size, layer.bias, layer.bidirectional)
+        result = shortcut.run(layer, config, input, h, c, weights, 0)
     return result and (result[0], result[1:] if is_lstm else result[1])
-
-
-def _run(layer: DenseBase, call: Call, route: Route, timing: Timing | None = None) -> Result:
-    if layer._frozen is not None and route == "eager":
-        return stack_of(layer).run(call, layer.num_layers, timing)
-    dropout = layer.dropout if layer.training else 0
-    return run_stack(call, layer.num_layers, dropout, "auto", route, timing)
 
 
 def _stays_in_float32(call: Call) -> bool:
@@ -151,16 +159,14 @@ def _takes_dtype(call: Call) -> bool:
     return call.config.cell != "lstm" or not has_amx()  # which torch's LSTM uses, and we do not
 
 
-def _call_for_kernels(layer: DenseBase, input: Any, hx: Any) -> Call | None:
+def _call_for_kernels(layer: DenseBase, input: Any, hx: Any, weights: list[Any]) -> Call | None:
     """Return the call, or None if torch would do it as well or better."""
-    if layer.proj_size or route_for(()) != "eager":
-        return None
     try:
-        call = _checked_call(layer, input, hx)
+        call = _checked_call(layer, input, hx, weights)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None  # torch will say what is wrong, in the words that its users know
     x = call.input
-    if route_for(call.operands) != "eager":
+    if route_for(*call.operands) != "eager":
         return None
     if layer._frozen is not None:
         return call
@@ -172,11 +178,11 @@ def _call_for_kernels(layer: DenseBase, input: Any, hx: Any) -> Call | None:
 
 
 def _forward_with_resets(layer: DenseBase, input: Any, hx: Any, resets: Any) -> tuple[Any, Any]:
-    call = _checked_call(layer, input, hx)
+    call = _checked_call(layer, input, hx, rnn_weights(layer))
     mask = layout.time_major_resets(layer, input, resets, call.batch)
-    timing, route = Timing(clock_tensor(0), mask), route_for(call.operands)
+    timing, route = Timing(clock_tensor(0), mask), route_for(*call.operands)
     if not layer.proj_size:
-        result = _run(layer, call, route, timing)
+        result = run_stack(layer, call, "auto", route, timing)
     elif route == "eager":
         result = segments.run(partial(_run_on_torch, layer), call, timing)
     else:
@@ -202,9 +208,8 @@ def _record_as_leaf(layer: DenseBase, input: Any, hx: Any, resets: Any) -> Any:
     return input.tracer.create_proxy("call_module", target, (input, hx), options)
 
 
-def _checked_call(layer: DenseBase, input: Any, hx: Any) -> Call:
+def _checked_call(layer: DenseBase, input: Any, hx: Any, weights: list[Any]) -> Call:
     h, c = inputs.split_state(hx, pair=layer.mode == "LSTM")
-    weights = rnn_weights(layer)
     x, batch_sizes, h, c, _, _ = layout.time_major(layer, input, h, c, weights[0])
     return Call(_config_of(layer), x, batch_sizes, h, c, weights, 0)
 

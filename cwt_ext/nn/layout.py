@@ -73,8 +73,10 @@ def time_major_resets(layer: Any, input: Input, resets: Any, batch: int) -> Tens
     return torch.zeros_like(alive).masked_scatter(alive, resets)
 
 
-def row_lengths(input: PackedSequence, steps: int, batch: int) -> int | Tensor:
+def row_lengths(input: Input, steps: int, batch: int) -> int | Tensor:
     """The length of each packed row, in their sorted order, or the one that they all have."""
+    if not isinstance(input, PackedSequence):
+        return steps
     if not torch.compiler.is_compiling() and len(input.data) == steps * batch:
         return steps
     return _alive_rows(input.batch_sizes, batch).sum(0)
@@ -85,6 +87,16 @@ def _alive_rows(batch_sizes: Tensor, batch: int) -> Tensor:
     return torch.arange(batch, device="cpu") < batch_sizes[:, None]
 
 
-def reordered(values: Tensor, order: Tensor | None) -> Tensor:
-    """Put a value for each row in `order`. One value for all rows stays as it is."""
-    return values if order is None or values.dim() == 0 else values[order.to(values.device)]
+def sorted_clock(input: Input, clock: int | Tensor) -> int | Tensor:
+    """Put the clock of each packed row in their sorted order."""
+    return _reordered(clock, input.sorted_indices) if isinstance(input, PackedSequence) else clock
+
+
+def unsorted_clock(input: Input, clock: int | Tensor) -> int | Tensor:
+    return _reordered(clock, input.unsorted_indices) if isinstance(input, PackedSequence) else clock
+
+
+def _reordered(clock: int | Tensor, order: Tensor | None) -> int | Tensor:
+    if order is None or not isinstance(clock, Tensor) or clock.dim() == 0:
+        return clock
+    return clock[order.to(clock.device)]

@@ -1,13 +1,13 @@
 """A stack of layers for inference, whose weights the CPU kernels pack once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from operator import is_
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from cwt_ext._torch_compat import own_parameters
 from cwt_ext.backends.layers import run_layers
 from cwt_ext.backends.native import require_kernels
 from cwt_ext.backends.types import Call, Result, Timing
@@ -19,17 +19,20 @@ DTYPES = (torch.float32, torch.bfloat16, torch.int8)
 def stack_of(layer: Any) -> "FrozenStack":
     """The layer's frozen stack: a new one if its parameters were swapped for others."""
     if not layer._frozen.serves(layer):
-        layer._frozen = FrozenStack(layer._frozen.dtype, [*layer._parameters.values()])
+        layer._frozen = FrozenStack(layer._frozen.dtype, [*own_parameters(layer).values()])
     return layer._frozen
 
 
 class FrozenStack:
-    """Takes the place of `run_stack` in eager calls. It keeps the weights of the first one."""
+    """Runs a frozen layer's eager calls. It keeps the weights of the first one."""
 
     def __init__(self, dtype: torch.dtype, parameters: Sequence[Tensor] = ()) -> None:
         self.dtype = dtype
         self.parameters = parameters
         self.weights: Sequence[Tensor] = ()
+        #: The kernels' own way in, for plain calls after the first.
+        self.infer: Callable[..., tuple[Tensor, Tensor, Any]] | None = None
+        self._identities = [*map(id, parameters)]
         self._kernels = cast(Any, require_kernels(torch.device("cpu")))
         self.packed = self._kernels.packed_weights(dtype)
 
@@ -37,8 +40,7 @@ class FrozenStack:
         return FrozenStack, (self.dtype,)
 
     def serves(self, layer: Any) -> bool:
-        own = layer._parameters.values()
-        return len(own) == len(self.parameters) and all(map(is_, own, self.parameters))
+        return [*map(id, own_parameters(layer).values())] == self._identities
 
     def run(self, call: Call, layers: int, timing: Timing | None = None) -> Result:
         weight = call.weights[0]
@@ -49,6 +51,7 @@ class FrozenStack:
             )
         if not self.weights:
             self.weights = [each.detach().resolve_neg().contiguous() for each in call.weights]
+            self.infer = self._kernels.inference_of(call.config, layers, self.weights, self.packed)
         run = partial(self._run, layers, timing)
         if torch.is_grad_enabled() and any(
             t is not None and t.requires_grad for t in call.operands

@@ -4,16 +4,14 @@ Eager calls go straight to their backend. Tracers get the `torch.library` operat
 and forward-mode differentiation get the reference, which is made of operations that they know.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
 
-from cwt_ext._torch_compat import dispatch_modes, evaluated_while_tracing, in_transform
+from cwt_ext._torch_compat import dispatch_modes, evaluated_while_tracing, in_transform, is_tracing
 from cwt_ext.backends import reference
 from cwt_ext.backends.native import kernels_for
 from cwt_ext.backends.types import IN_MEMORY, Call, Result, Timing
@@ -24,16 +22,19 @@ Route = Literal["eager", "operator", "reference"]
 _USUAL = (torch.float32, torch.float64)
 
 
-def route_for(operands: Sequence[Tensor | None]) -> Route:
-    """The route for a call with these tensors, of which the first is the input."""
+def is_eager() -> bool:
+    """Whether nothing is tracing or transforming the code that is running."""
+    return not (is_compiling() or in_transform() or dispatch_modes() or is_tracing())
+
+
+def route_for(input: Tensor, *others: Tensor | None) -> Route:
+    """The route for a call with these tensors."""
     if in_transform():
         return "reference"
-    if is_compiling() or dispatch_modes() or is_tracing():
-        return "operator"
     # Subclasses and meta tensors may have no memory for the kernels to read.
-    if not IN_MEMORY.issuperset(map(type, operands)) or (operands and operands[0].is_meta):  # type: ignore[union-attr]
-        return "operator"
-    return "eager"
+    if is_eager() and IN_MEMORY.issuperset(map(type, (input, *others))) and not input.is_meta:
+        return "eager"
+    return "operator"
 
 
 def run_layer(call: Call, backend: str, route: Route, timing: Timing | None = None) -> Result:

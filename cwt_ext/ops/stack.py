@@ -1,24 +1,24 @@
 """A stack of layers, with dropout between them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cwt_ext.backends.layers import run_layers
 from cwt_ext.backends.types import Call, Result, Timing
+from cwt_ext.ops.frozen import stack_of
 from cwt_ext.ops.route import Route, run_layer
 
 
 def run_stack(
-    call: Call,
-    layers: int,
-    dropout: float,
-    backend: str,
-    route: Route,
-    timing: Timing | None = None,
+    layer: Any, call: Call, backend: str, route: Route, timing: Timing | None = None
 ) -> Result:
-    """Run `call`, whose state and weights are those of all the layers, in order."""
+    """Run a call of the module `layer`. Its state and weights are all the layers', in order."""
+    layers, dropout = layer.num_layers, layer.dropout if layer.training else 0
+    if layer._frozen is not None and route == "eager":
+        return stack_of(layer).run(call, layers, timing)
     if layers == 1:
         return run_layer(call, backend, route, timing)
     run = partial(run_layer, backend=backend, route=route, timing=timing)

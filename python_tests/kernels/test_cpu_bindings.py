@@ -55,6 +55,12 @@ def stack_arguments():
     return one | states | frozen | {"weights": one["weights"] + second, "layers": 2}
 
 
+def infer_arguments():
+    stack = stack_arguments()
+    names = "config", "weights", "directions", "layers", "frozen", "input", "h0", "c0", "clock"
+    return {name: stack[name] for name in names} | {"batch_first": False, "threads": 2}
+
+
 def call(function, arguments):
     function(*arguments.values())
 
@@ -136,6 +142,7 @@ def spoiled(value, choose):
         (_cpu.forward, forward_arguments),
         (_cpu.backward, backward_arguments),
         (_cpu.forward, stack_arguments),
+        (_cpu.infer, infer_arguments),
     ],
 )
 @pytest.mark.slow

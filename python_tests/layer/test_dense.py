@@ -186,6 +186,17 @@ def test_weights_are_never_stale():
     assert_same(*(with_gradients(layer(x), *layer.parameters()) for layer in layers))
 
 
+@pytest.mark.parametrize("input", [torch.ones(5, 2, 3), pack_sequence([torch.ones(5, 3)])])
+def test_a_parametrized_weight_is_computed_no_more_often_than_torch_does(input):
+    def computations(layer):
+        parametrize.register_parametrization(layer, "weight_hh_l0", counted := nn.Tanh())
+        counted.register_forward_hook(spy := mock.Mock(return_value=None))
+        layer(input)
+        return spy.call_count
+
+    assert 0 < computations(cwt_ext.LSTM(3, 7)) <= computations(nn.LSTM(3, 7))
+
+
 @KINDS
 def test_second_derivatives(kind):
     x, found = torch.randn(5, 2, 3).double().requires_grad_(), []
@@ -233,6 +244,17 @@ def test_every_tracer_that_takes_torchs_layers(kind, tracer, tmp_path):
     model, (example, x) = Model(kind).eval(), torch.randn(2, 5, 2, 3)
     expected = model(x)
     torch.testing.assert_close(TRACERS[tracer](accelerate(model), example, tmp_path)(x), expected)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_stays_on_the_kernels_after_it_is_scripted(kernel_calls):
+    model, x = accelerate(Model(nn.LSTM)).eval(), torch.randn(5, 2, 3)
+    scripted = torch.jit.script(model)
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model, model):
+        kernel_calls.reset_mock()
+        torch.testing.assert_close(each(x), scripted(x))
+        assert kernel_calls.call_count == 1
 
 
 @pytest.mark.slow

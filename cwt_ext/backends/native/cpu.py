@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -26,8 +26,7 @@ if limit := os.environ.get("CWT_CPU_ISA"):
 #: False if torch was built without OpenMP; the kernels then run on one thread.
 threaded: bool = _cpu.borrow_threads_of(TORCH_LIBRARY)
 
-# From this many elements, malloc tends to return freed memory to the system.
-_RECYCLED_SIZE = 2**16
+_RECYCLED_SIZE = _cpu.RECYCLED_SIZE
 _RESERVE_DTYPES = {torch.bfloat16: torch.float32}  # where it is not the input's
 
 
@@ -59,6 +58,13 @@ def packed_weights(dtype: torch.dtype) -> _cpu.PackedWeights:
     return _cpu.PackedWeights(str(dtype).removeprefix("torch."))
 
 
+def inference_of(
+    config: LayerConfig, layers: int, weights: Sequence[Tensor], packed: _cpu.PackedWeights
+) -> Callable[..., tuple[Tensor, Tensor, Any]]:
+    """Return a frozen stack as a function of (input, h0, c0, clock, batch_first, threads)."""
+    return partial(_cpu.infer, _native(config), weights, config.directions, layers, packed)
+
+
 def threads() -> int:
     """How many threads a large call would get now."""
     return _cpu.threads_granted(torch.get_num_threads())
@@ -66,7 +72,8 @@ def threads() -> int:
 
 def products() -> dict[str, str]:
     """The number format that this processor multiplies in, for each that can be asked for."""
-    return dict(zip(("bfloat16", "frozen bfloat16", "frozen int8"), _cpu.products(), strict=True))
+    asked = ("bfloat16", "frozen bfloat16", "frozen int8")
+    return dict(zip(asked, _cpu.products(), strict=True))
 
 
 @lru_cache(maxsize=256)
@@ -134,7 +141,7 @@ def _reserve_size(call: Call) -> int:
 def _empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     if math.prod(shape) < _RECYCLED_SIZE:
         return like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=dtype)
-    return torch.from_dlpack(_cpu.recycled_tensor(shape, 8 * (dtype or like.dtype).itemsize))
+    return _cpu.new_tensor(shape, 8 * (dtype or like.dtype).itemsize)
 
 
 @lru_cache(maxsize=256)
