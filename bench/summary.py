@@ -33,7 +33,7 @@ def speed_up(workload: Workload, clockwork: Clockwork, rival: Contender) -> floa
 
 def fma_peak() -> float:
     """In GFLOP/s, on torch's number of threads and the kernels' width of vector."""
-    width = {"avx512_bf16": 64, "avx512": 64, "avx2": 32}.get(instruction_set(), 16)
+    width = {"avx512": 64, "avx2": 32}.get(instruction_set().partition("_")[0], 16)
     flags = "-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("fma_peak.cpp"), f"{folder}/fma_peak"

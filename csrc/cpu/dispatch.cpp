@@ -13,7 +13,7 @@ namespace cwt::cpu {
   namespace set {                                      \
   void forward(const ForwardPass&, int64_t threads);   \
   void backward(const BackwardPass&, int64_t threads); \
-  std::vector<std::string> products();                 \
+  std::vector<std::string> products(bool);             \
   }
 CWT_DECLARE_KERNELS(avx512_bf16)
 CWT_DECLARE_KERNELS(avx512)
@@ -30,7 +30,8 @@ struct Kernels {
   bool supported = false;
   void (*forward)(const ForwardPass&, int64_t) = nullptr;
   void (*backward)(const BackwardPass&, int64_t) = nullptr;
-  std::vector<std::string> (*products)() = nullptr;
+  std::vector<std::string> (*products)(bool) = nullptr;
+  bool spare_adders = false;
 };
 
 #ifdef __x86_64__
@@ -38,18 +39,28 @@ bool has_avx512() {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
+
+bool has_avx512_bf16() {
+  return has_avx512() && __builtin_cpu_supports("avx512vnni") &&
+         __builtin_cpu_supports("avx512bf16");
+}
+
+// No earlier processor of AMD's has that instruction.
+bool is_zen5() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect"); }
 #endif
 
 // Every name is a valid limit on every processor.
 const Kernels kWidestFirst[] = {
 #ifdef __x86_64__
-    {"avx512_bf16",
-     has_avx512() && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"),
-     avx512_bf16::forward, avx512_bf16::backward, avx512_bf16::products},
+    {"avx512_zen5", has_avx512_bf16() && is_zen5(), avx512_bf16::forward, avx512_bf16::backward,
+     avx512_bf16::products, true},
+    {"avx512_bf16", has_avx512_bf16(), avx512_bf16::forward, avx512_bf16::backward,
+     avx512_bf16::products},
     {"avx512", has_avx512(), avx512::forward, avx512::backward, avx512::products},
     {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), avx2::forward,
      avx2::backward, avx2::products},
 #else
+    {"avx512_zen5"},
     {"avx512_bf16"},
     {"avx512"},
     {"avx2"},
@@ -82,7 +93,10 @@ std::vector<std::string> instruction_sets() {
 
 std::string instruction_set() { return chosen.load()->name; }
 
-std::vector<std::string> products() { return chosen.load()->products(); }
+std::vector<std::string> products() {
+  const Kernels* kernels = chosen;
+  return kernels->products(kernels->spare_adders);
+}
 
 void limit_instruction_set(const std::string& name) {
   for (const Kernels& kernels : kWidestFirst) {
@@ -90,12 +104,15 @@ void limit_instruction_set(const std::string& name) {
     chosen = first_supported(&kernels);
     return;
   }
-  refuse("CWT_CPU_ISA must be avx512_bf16, avx512, avx2, neon_bf16 or baseline, not '", name, "'");
+  refuse("CWT_CPU_ISA must be avx512_zen5, avx512_bf16, avx512, avx2, neon_bf16 or baseline, not '",
+         name, "'");
 }
 
-void run(const ForwardPass& pass, int64_t threads) {
+void run(ForwardPass pass, int64_t threads) {
+  const Kernels* kernels = chosen;
   pass.check();
-  chosen.load()->forward(pass, std::clamp<int64_t>(threads, 1, kMostThreads));
+  pass.spare_adders = kernels->spare_adders;
+  kernels->forward(pass, std::clamp<int64_t>(threads, 1, kMostThreads));
 }
 
 void run(const BackwardPass& pass, int64_t threads) {

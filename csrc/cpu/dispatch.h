@@ -12,13 +12,13 @@ namespace cwt::cpu {
 std::vector<std::string> instruction_sets();
 std::string instruction_set();
 
-// The formats that it multiplies in, for bfloat16 tensors and for frozen bfloat16 and int8.
+// The formats that it multiplies in, for bfloat16 tensors and frozen float32, bfloat16 and int8.
 std::vector<std::string> products();
 
 // Uses the widest set that this processor has and that is no wider than the named one.
 void limit_instruction_set(const std::string& name);
 
-void run(const ForwardPass& pass, int64_t threads);
+void run(ForwardPass pass, int64_t threads);
 void run(const BackwardPass& pass, int64_t threads);
 
 }  // namespace cwt::cpu

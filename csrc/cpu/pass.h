@@ -14,6 +14,7 @@ struct ForwardPass {
   View output, h_n, c_n;
   View reserve;  // absent for inference
   PackedWeights* frozen = nullptr;
+  bool spare_adders = false;  // whether the processor adds vectors beside its multiply-adds
 
   // Refuses views that a kernel could not use safely. The stack has checked the reserve.
   void check() const;

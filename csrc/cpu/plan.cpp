@@ -124,8 +124,7 @@ void Plan::add_term(BandPlan& plan, int64_t source) {
   const int64_t width = input ? problem.input_size : bands[source].band.size;
   const int64_t depth = width + (problem.bias && (input || plan.own_sums > 0));
   const int64_t columns = round_up(plan.columns, packing.lanes);
-  const bool narrow =
-      packing.group > 1 && repays_narrowing(width, plan.band.size * problem.config.gates());
+  const bool narrow = packing.narrows(width, plan.band.size * problem.config.gates());
   const int64_t packed_depth =
       narrow ? depth_with_footer(ceil_div(width, packing.group), packing.block) : depth;
   const int64_t gains = to_gates_size + packed_depth * columns;

@@ -36,7 +36,7 @@ struct Term {
   int64_t gradients;                  // and of the gradients
 };
 
-// A narrowed row has a cache line before it, for its scale. An odd number spreads over the cache.
+// A narrowed row has a cache line before it, for its header. An odd number spreads over the cache.
 constexpr int64_t narrowed_stride(int64_t words) {
   constexpr int64_t kLine = kCacheLine / sizeof(float);
   return ((ceil_div(words, kLine) + 1) | 1) * kLine;

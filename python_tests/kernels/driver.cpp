@@ -1,5 +1,6 @@
 // Runs one pass of the CPU kernels with no Python, so that it can be built for another processor.
-// Standard input has the arguments of cwt_ext._cpu's function; tensors lie in the file argv[1].
+// Standard input has the arguments of cwt_ext._cpu's function. argv[1] limits the instruction set,
+// and the tensors lie in the file argv[2].
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -44,7 +45,7 @@ std::vector<T> next_list() {
 
 // Braces evaluate their elements in order.
 int main(int, char** argv) {
-  const int file = open(argv[1], O_RDWR);
+  const int file = open(argv[2], O_RDWR);
   memory = static_cast<char*>(
       mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   const auto view = next<View>;
@@ -58,6 +59,7 @@ int main(int, char** argv) {
 #ifdef _OPENMP
   cpu::borrow_threads_of("libgomp.so.1");
 #endif
+  cpu::limit_instruction_set(argv[1]);
   std::cout << cpu::instruction_set();
 
   if (function == "forward") {

@@ -71,19 +71,31 @@ def aarch64_driver(tmp_path_factory):
     return compile_driver("aarch64-linux-gnu-g++", folder, ["-O2", "-static"], kernels)
 
 
-@pytest.fixture(scope="module", params=["baseline", "neon_bf16", "avx512", "avx512_bf16"])
-def driver(request, tmp_path_factory):
-    """The command that runs a build, and what it must say that it is."""
+@pytest.fixture(scope="module")
+def avx512_driver(tmp_path_factory):
+    def emulated(*features):
+        return [f"-I{HERE}/emulation", *(f"-D__{feature}__" for feature in features)]
+
+    kernels = {
+        "avx512": emulated("AVX2", "AVX512F"),
+        "avx512_bf16": emulated("AVX2", "AVX512F", "AVX512VNNI", "AVX512BF16"),
+    }
+    # The dispatcher finds a processor that has everything, and a build under every name.
+    pretence = ["-D__builtin_cpu_supports(x)=true", "-D__builtin_cpu_is(x)=true"]
+    aliases = ["-Davx2=avx512", "-Dbaseline=avx512"]
+    flags = ["-O1", "-fopenmp", "-Wl,--no-as-needed", *pretence, *aliases]
+    return compile_driver("g++", tmp_path_factory.mktemp("avx512"), flags, kernels)
+
+
+@pytest.fixture(
+    scope="module", params=["baseline", "neon_bf16", "avx512", "avx512_bf16", "avx512_zen5"]
+)
+def driver(request):
+    """The command that runs a build, and its instruction set."""
     if cpu := {"baseline": "cortex-a72", "neon_bf16": "max"}.get(request.param):
         program = request.getfixturevalue("aarch64_driver")
         return ["qemu-aarch64", "-cpu", cpu, program], request.param
-    features = ["AVX2", "AVX512F", *["AVX512VNNI", "AVX512BF16"] * ("bf16" in request.param)]
-    emulated = [f"-I{HERE}/emulation", *(f"-D__{feature}__" for feature in features)]
-    # The dispatcher finds the one build under every name.
-    aliases = [f"-D{name}=baseline" for name in ("avx2", "avx512", "avx512_bf16")]
-    flags = ["-O1", "-fopenmp", "-Wl,--no-as-needed", *aliases]
-    folder = tmp_path_factory.mktemp(request.param)
-    return [compile_driver("g++", folder, flags, {"baseline": emulated})], ""
+    return [request.getfixturevalue("avx512_driver")], request.param
 
 
 def run_in(command, instruction_set, *arguments):
@@ -115,7 +127,8 @@ def run_in(command, instruction_set, *arguments):
     text = " ".join(str(word) for argument in arguments for word in words(argument))
     file = command[-1].with_name("tensors")
     file.write_bytes(memory)
-    assert instruction_set in subprocess.check_output([*command, file], input=text, text=True)
+    said = subprocess.check_output([*command, instruction_set, file], input=text, text=True)
+    assert said == instruction_set
     memory = bytearray(file.read_bytes())
     for start, tensor in tensors.items():
         if tensor.numel():
@@ -148,7 +161,7 @@ def test_every_precision_matches_the_reference(driver, monkeypatch, kind, seed):
 
 
 def test_training_with_bfloat16_products_reaches_float32s_loss(driver, monkeypatch):
-    if "avx512_bf16" not in driver[0][-1].parent.name:
+    if driver[1] != "avx512_bf16":
         pytest.skip("one build with bfloat16 products is enough, and this is the quickest")
 
     def final_loss(autocast):

@@ -16,6 +16,9 @@ constexpr double kDoubleSeries[] = {
     7.070977866508138e-09,  1.0205905413765595e-07, 1.3215451633221434e-06, 1.5252672924850737e-05,
     0.00015403530424776529, 0.0013333558200794592,  0.009618129107618665,   0.05550410866465167,
     0.24022650695910075,    0.6931471805599462};
+// And of 2^r on [0, 1], to 8e-8.
+constexpr float kFractionSeries[] = {0.00186713009f, 0.00901703028f, 0.0557999132f,
+                                     0.24016445f,    0.693151312f,   1};
 
 template <class V, class T, int kTerms>
 CWT_INLINE V polynomial(V x, const T (&series)[kTerms]) {
@@ -50,6 +53,14 @@ CWT_INLINE V exp_plus(V x) {
 struct Math {
   template <class V>
   static CWT_INLINE V sigmoid(V x) {
+#if defined(__AVX512F__)
+    // 2^t = 2^floor(t) × 2^fraction, in instructions that need no clamping.
+    if constexpr (sizeof(Element<V>) == 4) {
+      const V t = x * -std::numbers::log2e_v<float>;
+      const V fraction = _mm512_maskz_reduce_ps(-1, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+      return 1 / (1 + V(_mm512_maskz_scalef_ps(-1, polynomial(fraction, kFractionSeries), t)));
+    }
+#endif
     return 1 / exp_plus<-1, 1>(x);
   }
 

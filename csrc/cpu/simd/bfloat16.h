@@ -13,11 +13,28 @@ enum class Bfloat16 : uint16_t {};
 using Words = Vector<uint32_t>;
 typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2), aligned(2), may_alias));
 
-// The upper half of each word is the nearest bfloat16, with ties to even.
-CWT_INLINE Words round_to_bfloat16(Vector<float> value) {
+// Both of these round to the nearest, with ties to even. The second puts a value of each in a word.
+#if defined(__AVX512BF16__)
+CWT_INLINE Halves to_bfloat16(Vector<float> value) { return Halves(_mm512_cvtneps_pbh(value)); }
+
+CWT_INLINE Words bfloat16_pairs(Vector<float> low, Vector<float> high) {
+  const auto halves = Vector<uint16_t>(_mm512_cvtne2ps_pbh(high, low));
+  return Words(shuffle(halves, halves, [](size_t lane) { return lane / 2 + lane % 2 * 16; }));
+}
+#else
+CWT_INLINE Words round_upper_half(Vector<float> value) {
   const Words bits = Words(value);
   return value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
 }
+
+CWT_INLINE Halves to_bfloat16(Vector<float> value) {
+  return __builtin_convertvector(round_upper_half(value) >> 16, Halves);
+}
+
+CWT_INLINE Words bfloat16_pairs(Vector<float> low, Vector<float> high) {
+  return round_upper_half(low) >> 16 | (round_upper_half(high) & 0xffff0000);
+}
+#endif
 
 CWT_INLINE Vector<float> widen(Halves halves) {
   // GCC would convert each half of the vector apart.
@@ -47,11 +64,15 @@ CWT_INLINE Vector<float> load(const Bfloat16* from, int64_t count = kLanes<float
 }
 
 CWT_INLINE void store(Bfloat16* to, Vector<float> value, int64_t count = kLanes<float>) {
-  const Halves halves = __builtin_convertvector(round_to_bfloat16(value) >> 16, Halves);
+  const Halves halves = to_bfloat16(value);
   if (count == kLanes<float>) {
     *reinterpret_cast<Halves*>(to) = halves;
   } else {
+#if defined(__AVX512F__)
+    _mm256_mask_storeu_epi16(to, first_lanes(count), __m256i(halves));
+#else
     std::memcpy(to, &halves, count * sizeof(Bfloat16));
+#endif
   }
 }
 

@@ -1,6 +1,9 @@
 // The number formats that products are computed in. A narrow one holds `kGroup` values in each
 // 32-bit word, so weights and rows are laid out as if they were floats, with less depth. All that
 // differs between processors is `add_products`: lane by lane, sum + the dot product of two words.
+//
+// Rounding errors grow with the gate sums, but the range in which a gate is sensitive does not. So
+// a frozen row whose sums would have a root mean square above `kLargestSums` is not narrowed.
 #pragma once
 
 #include "cpu/precision.h"
@@ -16,12 +19,19 @@ namespace cwt::cpu::CWT_ISA {
 
 using Floats = Vector<float>;
 
+CWT_INLINE Floats as_floats(Floats sums) { return sums; }
+CWT_INLINE Floats as_floats(Words sums) {
+  return __builtin_convertvector(Vector<int32_t>(sums), Floats);
+}
+
 template <class T>
 struct Exact {
   using Sum = Vector<T>;
   static constexpr const char* kName = sizeof(T) == 4 ? "float32" : "float64";
   static constexpr int kGroup = 1;
   static constexpr int64_t kBlock = kOneBlock;
+  static constexpr bool kScaled = false;
+  static constexpr int kSourceOffset = 0;
 
   static CWT_INLINE Sum add_products(Sum sum, Sum source, Sum weights) {
     return sum + source * weights;
@@ -34,10 +44,12 @@ struct Bfloat16Pairs {
   static constexpr int kGroup = 2;
   static constexpr int64_t kBlock = kOneBlock;
   static constexpr bool kScaled = false;
+  static constexpr float kLargestSums = 5;
+  static constexpr int kSourceOffset = 0;
 
   template <bool kIsSource>
   static CWT_INLINE Floats word(const Floats (&values)[kGroup]) {
-    return Floats(round_to_bfloat16(values[0]) >> 16 | (round_to_bfloat16(values[1]) & 0xffff0000));
+    return Floats(bfloat16_pairs(values[0], values[1]));
   }
 
 #if defined(__AVX512BF16__)
@@ -61,6 +73,7 @@ struct Integers {
   static constexpr int64_t kBlock = kOneBlock;
   static constexpr bool kScaled = true, kByNorm = kBits == 16;
   static constexpr float kLargest = (1 << (kBits - 1)) - 1;
+  static constexpr float kLargestSums = kBits == 8 ? 5 : 20;
   static constexpr int kSourceOffset = kOffset;  // for instructions that want it unsigned
 
   // Adding this rounds to an integer, and leaves it in the low bits.
@@ -98,9 +111,15 @@ struct Int16Pairs : Integers<16, 0> {
 #endif
 
 #if defined(__AVX512VNNI__)
+// Around the intrinsics for VNNI, GCC copies and spills a tile's sums. Tests emulate them.
 struct Int8Quads : Integers<8, 128> {
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+#ifdef __FMA__
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(source), "v"(weights));
+    return sum;
+#else
     return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(source), __m512i(weights)));
+#endif
   }
 };
 #elif defined(__AVX2__)
@@ -130,6 +149,50 @@ struct Int8Quads : Integers<8, 0> {
 };
 #endif
 
+// Winograd's inner product (1968) trades a multiplication for two additions, by crossing two words:
+//   x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
+// where the last two terms are summed once for a row and once for a column. If two in every three
+// words are crossed, that keeps busy the adders that Zen 5 has beside its multipliers, and gives
+// nearly half as many products again.
+template <class F>
+constexpr bool kCrossed = requires { &F::add_words; };
+
+// In each whole vector of words, these lanes are crossed with the next.
+constexpr bool starts_crossing(int64_t lane) { return lane % 3 == 0 && lane + 1 < kLanes<float>; }
+
+#if defined(__AVX512VNNI__)
+// Rows and columns are scaled to the same norm, or the smaller would lose its digits in the sum.
+struct CrossedFloats : Exact<float> {
+  static constexpr bool kScaled = true, kByNorm = true;
+  static constexpr float kLargest = 1, kLargestSums = 20;
+
+  template <bool kIsSource>
+  static CWT_INLINE Floats word(const Floats (&values)[kGroup]) {
+    return values[0];
+  }
+
+  static CWT_INLINE Floats add_words(Floats a, Floats b) { return a + b; }
+};
+
+// Exact, as each value leaves a bit to spare.
+struct CrossedInt16Pairs : Integers<16, 0> {
+  static constexpr float kLargest = (1 << 14) - 1;
+
+  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+#ifdef __FMA__
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(source), "v"(weights));
+    return sum;
+#else
+    return Sum(_mm512_dpwssd_epi32(__m512i(sum), __m512i(source), __m512i(weights)));
+#endif
+  }
+
+  static CWT_INLINE Floats add_words(Floats a, Floats b) {
+    return Floats(Vector<uint16_t>(a) + Vector<uint16_t>(b));
+  }
+};
+#endif
+
 template <class F>
 constexpr bool kBlocked = F::kBlock != kOneBlock;
 
@@ -152,11 +215,28 @@ using ForFrozen16 = Exact<float>;
 using ForFrozen8 = Exact<float>;
 #endif
 
-// Calls use(format) with the narrow format of a Packing's `group`, where T has one.
+template <class T>
+Packing frozen_packing(Precision precision, bool crossed) {
+  const auto of = [&]<class F>(F) {
+    return Packing{kLanes<T>, F::kGroup, F::kBlock, true, crossed};
+  };
+  if (precision != Precision::kInt8) {
+    return precision == Precision::kBfloat16 ? of(ForFrozen16{}) : of(Exact<T>{});
+  }
+  crossed = false;  // eight bits have none to spare
+  return of(ForFrozen8{});
+}
+
+// Calls use(format) with the narrow format of a Packing, where T has one.
 template <class T, class Use>
-CWT_INLINE void with_narrow_format(int64_t group, Use use) {
+CWT_INLINE void with_narrow_format(const Packing& packing, Use use) {
   if constexpr (std::is_same_v<T, float> && ForFrozen16::kGroup > 1) {
-    group == ForFrozen16::kGroup ? use(ForFrozen16{}) : use(ForFrozen8{});
+#if defined(__AVX512VNNI__)
+    if (packing.crossed)
+      return packing.group == 1 ? use(CrossedFloats{}) : use(CrossedInt16Pairs{});
+#endif
+    if (packing.group > 1)
+      packing.group == ForFrozen16::kGroup ? use(ForFrozen16{}) : use(ForFrozen8{});
   }
 }
 

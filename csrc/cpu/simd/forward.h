@@ -22,9 +22,10 @@ class Forward : Worker<T> {
 
   static Packing packing(const Pass& pass) {
     if (!pass.frozen) return Base::packing(pass.problem);
-    const auto of = []<class F>(F) { return Packing{kLanes<T>, F::kGroup, F::kBlock, true}; };
-    if (pass.frozen->precision == Precision::kInt8) return of(ForFrozen8{});
-    return pass.frozen->precision == Precision::kBfloat16 ? of(ForFrozen16{}) : of(Exact<T>{});
+    const Problem& problem = pass.problem;
+    const int64_t widest = std::max(problem.input_size, problem.config.bands[0].size);
+    const bool repays = problem.batch >= kFewestCrossedRows && widest >= kLeastCrossedWidth;
+    return frozen_packing<T>(pass.frozen->precision, pass.spare_adders && repays);
   }
 
   static int64_t weights_size(const Plan& plan) { return packs(plan) ? plan.to_gates_size : 0; }
@@ -42,12 +43,21 @@ class Forward : Worker<T> {
                                : nullptr) {}
 
   void run() {
+    // A stream's next call then starts with the weights that this one leaves in cache.
+    static thread_local bool odd_call;
+    odd_call_ = odd_call = !odd_call;
     if (member_ == 0) std::fill(arena_ + kZeroRow, arena_ + plan_.inputs, 0);
     this->end_h_with_ones(arena_);
     if (this->thread_ == 0 && pass_.reserve.data) clear_spare_records();
     if (packs(plan_)) pack();
-    for (const Block& block : plan_.partition.blocks) {
-      if (block.team == team_) run_block(block);
+    // Cores differ in speed, so a thread that is done takes the last blocks of the others.
+    const std::vector<Block>& blocks = plan_.partition.blocks;
+    const bool steals = plan_.partition.members == 1 && std::ssize(blocks) > plan_.partition.teams;
+    for (const Block& block : blocks) {
+      if (block.team == team_ && (!steals || block.take())) run_block(block);
+    }
+    for (auto block = blocks.rbegin(); steals && block != blocks.rend(); ++block) {
+      if (block->take()) run_block(*block);
     }
   }
 
@@ -60,6 +70,7 @@ class Forward : Worker<T> {
   T* const arena_;
   const std::shared_ptr<const Buffer> frozen_;
   T* const weights_;
+  bool odd_call_ = false;
 
   static bool packs(const Plan& plan) {
     return !plan.packing.frozen && plan.problem.total_rows > kMostUnpackedRows;
@@ -127,7 +138,7 @@ class Forward : Worker<T> {
                 bool backwards = false) {
     Links links = wiring_.links(range);
     if (term.narrow) {
-      with_narrow_format<T>(plan_.packing.group, [&]<class F>(F) {
+      with_narrow_format<T>(plan_.packing, [&]<class F>(F) {
         const int64_t words = ceil_div(term.width, F::kGroup);
         const auto split = this->narrower_.template narrow_sources<F>(
             arena_, links, term.width, plan_.gains(term, weights_), words);
@@ -150,7 +161,7 @@ class Forward : Worker<T> {
   void run_band(const BandPlan& band, const BandWiring& wiring) {
     if (wiring.firings.empty()) return;
     for (size_t index = 0; index + band.recurrent < band.terms.size(); ++index) {
-      add_term(band, band.terms[index], wiring.terms[index], band.slices[member_]);
+      add_term(band, band.terms[index], wiring.terms[index], band.slices[member_], odd_call_);
     }
     if (!band.shares_steps) meet_team();
 
@@ -160,7 +171,7 @@ class Forward : Worker<T> {
       if (remembers(firing) && band.shares_steps && index > 0) meet_team();
       for (const Slice& slice : this->stepped_slices(band)) {
         if (remembers(firing))
-          add_term(band, band.terms.back(), firing.own, slice, (problem_.clock + index) % 2);
+          add_term(band, band.terms.back(), firing.own, slice, (odd_call_ + index) % 2);
         fire(this->cell_rows(arena_, records(index), band, slice, firing), remembers(firing));
       }
     }

@@ -34,6 +34,7 @@ inline std::shared_ptr<const Buffer> frozen_weights(PackedWeights& packed, const
                                &this_instruction_set,
                                plan.partition.members,
                                forgets && plan.problem.h0,
+                               plan.packing.crossed,
                                plan.to_gates_size};
   std::shared_ptr<const Buffer> buffer = packed.find(key);
   if (!buffer) packed.keep(key, buffer = pack_frozen(plan));

@@ -66,8 +66,15 @@ void run(const Pass& pass, int64_t threads) {
 void forward(const ForwardPass& pass, int64_t threads) { run<Forward>(pass, threads); }
 void backward(const BackwardPass& pass, int64_t threads) { run<Backward>(pass, threads); }
 
-std::vector<std::string> products() {
-  return {ForBfloat16::kName, ForFrozen16::kName, ForFrozen8::kName};
+std::vector<std::string> products(bool spare_adders) {
+  std::vector<std::string> names{ForBfloat16::kName};
+  for (const Precision precision : {Precision::kFloat32, Precision::kBfloat16, Precision::kInt8}) {
+    names.push_back(Exact<float>::kName);
+    with_narrow_format<float>(frozen_packing<float>(precision, spare_adders), [&]<class F>(F) {
+      names.back() = std::string(kCrossed<F> ? "Winograd " : "") + F::kName;
+    });
+  }
+  return names;
 }
 
 }  // namespace cwt::cpu::CWT_ISA

@@ -15,9 +15,6 @@
 
 namespace cwt::cpu::CWT_ISA {
 
-// Rounding errors grow with the gate sums, but the range in which a gate is sensitive does not.
-// So a row whose sums would have a larger root mean square than this is not narrowed.
-constexpr float kLargestNarrowedSums = 5;
 // Keeps the scale of a row or column of zeros finite.
 constexpr float kSmallestRange = 1e-15f;
 
@@ -84,13 +81,20 @@ void narrow_columns(const float* strip, int64_t depth, const float* gains, float
     store(to + index * stride, word);
     if constexpr (F::kScaled) {
       if (index % F::kBlock == 0) offset = typename F::Sum{};
-      offset = F::add_products(offset, F::template word<true>({}), word);
+      if constexpr (kCrossed<F>) {
+        if (index < words / kLanes<float> * kLanes<float> &&
+            starts_crossing(index % kLanes<float> - 1)) {
+          offset = F::add_products(offset, load(to + (index - 1) * stride), word);
+        }
+      } else {
+        offset = F::add_products(offset, F::template word<true>({}), word);
+      }
       store(to + (words + kOffsetRows + index / F::kBlock) * stride, Floats(-offset));
     }
   });
 }
 
-// Narrows `width` values to `words`, with the scale in the element before them. Says whether it
+// Narrows `width` values to `words`, with a RowHeader before them. Says whether it
 // did; a row that is not finite is never narrowed if there are gains.
 template <class F>
 CWT_INLINE bool narrow_row(const float* row, int64_t width, const float* gains, int64_t words,
@@ -117,7 +121,8 @@ CWT_INLINE bool narrow_row(const float* row, int64_t width, const float* gains, 
   if (F::kScaled || gains) {
     Floats largest{}, squares{}, largest_half{};
     for_each_word([&](int64_t, Floats(&values)[F::kGroup]) CWT_INLINE_LAMBDA {
-      CWT_UNROLL for (int i = 0; i < F::kGroup; i += 2) {
+      if constexpr (F::kGroup == 1) squares += values[0] * values[0];
+      CWT_UNROLL for (int i = 0; i + 1 < F::kGroup; i += 2) {
         const Floats pair = values[i] * values[i] + values[i + 1] * values[i + 1];
         squares += pair;
         largest = larger(largest, larger(magnitude(values[i]), magnitude(values[i + 1])));
@@ -128,18 +133,29 @@ CWT_INLINE bool narrow_row(const float* row, int64_t width, const float* gains, 
     const auto of_all = [](Floats lanes, auto combine)
                             CWT_INLINE_LAMBDA { return reduce<kLanes<float>>(lanes, combine)[0]; };
     const float total = of_all(squares, std::plus());
-    if (!(total <= kLargestNarrowedSums * kLargestNarrowedSums)) return false;
+    if (!(total <= F::kLargestSums * F::kLargestSums)) return false;
     if constexpr (F::kScaled) {
       const float range =
           range_for<F>(of_all(largest, larger), total, of_all(largest_half, larger));
       factor = F::kLargest / range;
-      to[-1] = range * (1 / F::kLargest);
+      to[kRowScale] = range * (1 / F::kLargest);
     }
   }
+  typename F::Sum offsets{};
   for_each_word([&](int64_t word, Floats(&values)[F::kGroup]) CWT_INLINE_LAMBDA {
     CWT_UNROLL for (int i = 0; i < F::kGroup; ++i) values[i] *= factor;
-    store(to + word, F::template word<true>(values));
+    const Floats narrowed = F::template word<true>(values);
+    store(to + word, narrowed);
+    if constexpr (kCrossed<F>) {
+      const auto partner = [](size_t lane) {
+        return starts_crossing(lane) ? lane + 1 : kLanes<float>;
+      };
+      if (word + kLanes<float> <= words)
+        offsets = F::add_products(offsets, narrowed, shuffle(narrowed, Floats{}, partner));
+    }
   });
+  if constexpr (kCrossed<F>)
+    to[kRowOffset] = Floats(reduce<kLanes<float>>(offsets, std::plus()))[0];
   return true;
 }
 

@@ -11,9 +11,12 @@ namespace cwt::cpu::CWT_ISA {
 
 // A tile's sums take three quarters of the registers: 6 rows × 4 vectors, or 6 × 2.
 constexpr int kPanelVectors = kRegisters / 8;
-// Past 8 rows their addresses no longer fit in registers.
-template <int kVectors>
-constexpr int kTileRows = std::min(8, kRegisters * 3 / 4 / kVectors);
+// Past 8 rows their addresses no longer fit in registers. Crossing takes twice the operands.
+template <class F, int kVectors>
+constexpr int kTileRows = std::min(8, (kRegisters * 3 / 4 - 4 * kCrossed<F>) / kVectors);
+// A lower tile only waits for its weights, so it takes them as they are.
+template <class F, int kRows>
+constexpr bool kCrosses = kCrossed<F> && kRows > 2;
 // Two FMA units with a latency of four need this many independent sums.
 constexpr int kSumsInFlight = 8;
 // Weights larger than this are unlikely to be in L2 when their turn comes.
@@ -79,12 +82,15 @@ CWT_INLINE void with_constant(int64_t value, Use use) {
 }
 
 // Calls tile(rows, vectors, first_row), the first two as constants, to cover `rows` rows.
-template <class Tile>
+template <class F, class Tile>
 CWT_INLINE void for_each_tile(int64_t rows, int64_t vectors, Tile tile) {
   with_constant<kPanelVectors>(vectors, [&](auto width) CWT_INLINE_LAMBDA {
-    constexpr int kMost = kTileRows<decltype(width)::value>;
-    for (int64_t row = 0, height; row < rows; row += height) {
-      height = next_piece<kMost>(rows - row);
+    constexpr int kMost = kTileRows<F, decltype(width)::value>;
+    // Evenly, since a very low tile would run far below peak.
+    const uint32_t tiles = std::max<int64_t>(1, ceil_div(rows, kMost));
+    const uint32_t lower = tiles == 1 ? rows : uint32_t(rows) / tiles;
+    for (int64_t row = 0, taller = rows - lower * tiles, height; row < rows; row += height) {
+      height = lower + (taller-- > 0);
       with_constant<kMost>(height,
                            [&](auto constant) CWT_INLINE_LAMBDA { tile(constant, width, row); });
     }
@@ -113,12 +119,16 @@ CWT_INLINE void add_to_tile(typename F::Sum (&sums)[kRows][kVectors], int64_t k,
   }
 }
 
-// finish(row, the sums over k of left(row, k) × each vector of right(k)).
-template <class T, class F, int kRows, int kVectors, class Left, class Right, class Finish>
-CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Finish finish) {
+// finish(row, the sums over k of left(row, k) × each vector of right(k)). They begin as zeros,
+// which start(sums) may replace.
+template <class T, class F, int kRows, int kVectors, class Start, class Left, class Right,
+          class Finish>
+CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Right right,
+                         Finish finish) {
   // A small tile deals k out among copies of its sums, to keep enough in flight.
   constexpr int kCopies = std::min<int>(4, ceil_div(kSumsInFlight, kRows * kVectors));
   typename F::Sum sums[kCopies][kRows][kVectors] = {};
+  start(sums[0]);
   const auto add = [&](int copy, int64_t k)
                        CWT_INLINE_LAMBDA { add_to_tile<T, F>(sums[copy], k, left, right); };
   int64_t k = 0;
@@ -141,9 +151,10 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Fin
 }
 
 // The same a block at a time, each starting from its offset in the footer.
-template <class T, class F, int kRows, int kVectors, class Left, class Right, class Finish>
+template <class T, class F, int kRows, int kVectors, class Start, class Left, class Right,
+          class Finish>
   requires kBlocked<F>
-CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Finish finish) {
+CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start, Left left, Right right, Finish finish) {
   // A large tile needs all the registers for its block.
   std::conditional_t<(kRows > 2), volatile Words, Words> totals[kRows * kVectors];
   CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] = Words{};
@@ -179,49 +190,90 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Left left, Right right, Fin
   }
 }
 
-// A narrowed panel's products as floats, with the bias. Its footer's rows are `stride` apart.
-template <class F>
-CWT_INLINE Floats with_footer(auto products, const float* row, const float* footer,
-                              int64_t stride) {
-  const Floats bias = load(footer + kBiasRow * stride);
-  if constexpr (F::kScaled) {
-    if (F::kSourceOffset && !kBlocked<F>) products += Words(load(footer + kOffsetRows * stride));
-    const Floats total = __builtin_convertvector(Vector<int32_t>(products), Floats);
-    return total * load(footer + kScaleRow * stride) * row[-1] + bias;
-  } else {
-    return products + bias;
+// The same in Winograd's form, whose sums must start from the offsets of both operands.
+template <class T, class F, int kRows, int kVectors, class Start, class Left, class Right,
+          class Finish>
+  requires kCrosses<F, kRows>
+CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Right right,
+                         Finish finish) {
+  static_assert(kLanes<T> % 3 == 1);
+  typename F::Sum sums[kRows][kVectors] = {};
+  start(sums);
+  const auto cross = [&](int64_t k) CWT_INLINE_LAMBDA {
+    Vector<T> columns[2][kVectors];
+    CWT_UNROLL for (int i = 0; i < 2 * kVectors; ++i) {
+      columns[i / kVectors][i % kVectors] = load(right(k) + i * kLanes<T>);
+    }
+    CWT_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Vector<T> first = left(row, k), second = left(row, k + 1);
+      CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[row][v] = F::add_products(sums[row][v], F::add_words(first, columns[1][v]),
+                                       F::add_words(second, columns[0][v]));
+      }
+    }
+  };
+  int64_t k = 0;
+  while (k + kLanes<T> <= depth) {
+    _Pragma("GCC unroll 1") for (const int64_t last = k + kLanes<T> - 1; k < last; k += 3) {
+      if (k < ahead.count) {
+        CWT_UNROLL for (int i = 0; i < 3; ++i)
+            __builtin_prefetch(ahead.first + (k + i) * kCacheLine, 0, 2);
+      }
+      cross(k);
+      add_to_tile<T, F>(sums, k + 2, left, right);
+    }
+    if (k < ahead.count) __builtin_prefetch(ahead.first + k * kCacheLine, 0, 2);
+    add_to_tile<T, F>(sums, k++, left, right);
   }
+  _Pragma("GCC unroll 1") for (; k < depth; ++k) add_to_tile<T, F>(sums, k, left, right);
+  CWT_UNROLL for (int row = 0; row < kRows; ++row) finish(row, sums[row]);
 }
 
 template <class T, class F, bool kFooter, int kFold, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Links& links,
                                              int64_t first, const T* panel, int64_t folds,
                                              Lines ahead) {
+  using Sum = typename F::Sum;
   constexpr int kSums = ceil_div(kVectors, kFold);
+  const int64_t *const addends = links.addend + first, *const targets = links.sum + first;
   const T* rows[kRows];
   CWT_UNROLL for (int row = 0; row < kRows; ++row) {
     rows[row] = sources + links.source[first + row];
-    prefetch<kSums>(sums + links.sum[first + row]);
+    prefetch<kSums>(sums + targets[row]);
   }
+  const auto weights = [&](int64_t k)
+                           CWT_INLINE_LAMBDA { return panel + k * kVectors * kLanes<T>; };
+  const auto footer = [&](FooterRow row, int v)
+                          CWT_INLINE_LAMBDA { return load(weights(folds + row) + v * kLanes<T>); };
+  Vector<T> biases[kVectors], scales[kVectors];
   sum_tile<T, F, kRows, kVectors>(
       folds, ahead,
-      [&](int row, int64_t k)
-          CWT_INLINE_LAMBDA { return load_repeated<kFold>(rows[row] + k * kFold); },
-      [&](int64_t k) CWT_INLINE_LAMBDA { return panel + k * kVectors * kLanes<T>; },
-      // Row by row, so that two links may add to the same sum.
-      [&](int row, const auto* products) CWT_INLINE_LAMBDA {
-        const T* addend = sums + links.addend[first + row];
-        T* sum = sums + links.sum[first + row];
-        Vector<T> padded[kSums * kFold] = {};
-        CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
-          if constexpr (kFooter) {
-            padded[v] =
-                with_footer<F>(products[v], rows[row], panel + (folds * kVectors + v) * kLanes<T>,
-                               kVectors * kLanes<T>);
-          } else {
-            padded[v] = products[v];
+      [&](Sum(&offsets)[kRows][kVectors]) CWT_INLINE_LAMBDA {
+        if constexpr (kCrosses<F, kRows> || F::kSourceOffset != 0) {
+          CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+            Sum& offset = offsets[i / kVectors][i % kVectors];
+            offset = Sum(footer(kOffsetRows, i % kVectors));
+            if (kCrossed<F>) offset -= Sum(splat(rows[i / kVectors][kRowOffset]));
           }
         }
+      },
+      [&](int row, int64_t k)
+          CWT_INLINE_LAMBDA { return load_repeated<kFold>(rows[row] + k * kFold); },
+      weights,
+      // Row by row, so that two links may add to the same sum.
+      [&](int row, const auto* products) CWT_INLINE_LAMBDA {
+        Vector<T> padded[kSums * kFold] = {};
+        CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          if (kFooter && row == 0) biases[v] = footer(kBiasRow, v);
+          if constexpr (F::kScaled) {
+            if (row == 0) scales[v] = footer(kScaleRow, v);
+            padded[v] = as_floats(products[v]) * scales[v] * rows[row][kRowScale] + biases[v];
+          } else {
+            padded[v] = kFooter ? products[v] + biases[v] : products[v];
+          }
+        }
+        const T* addend = sums + addends[row];
+        T* sum = sums + targets[row];
         CWT_UNROLL for (int v = 0; v < kSums; ++v) {
           store(sum + v * kLanes<T>,
                 sum_each<kFold>(padded + v * kFold) + load(addend + v * kLanes<T>));
@@ -247,7 +299,7 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
     Lines next_weights;
     if (!cached && index + 1 < panels.count)
       next_weights = Lines::of(weights + next.column * depth, next.width() * depth);
-    for_each_tile(
+    for_each_tile<F>(
         links.count, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
           multiply_tile<T, F, kFooter, kFold, rows, vectors>(
               arena, arena + panel.column, links, first, weights + panel.column * depth, folds,
@@ -261,7 +313,7 @@ __attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, con
                                           T* d_panel, Lines ahead) {
   prefetch<kRows * kVectors>(d_panel);
   sum_tile<T, F, kRows, kVectors>(
-      links.count, ahead,
+      links.count, ahead, [](auto&) {},
       [&](int row, int64_t k)
           CWT_INLINE_LAMBDA { return load_repeated<1>(sources + links.source[k] + row); },
       [&](int64_t k) CWT_INLINE_LAMBDA { return d_sums + links.sum[k]; },
@@ -284,7 +336,7 @@ void add_outer_products(const T* arena, const T* d_arena, const Links& links, T*
     for (int64_t k = 0, count; k < links.count; k += count) {
       count = next_piece<kOuterRows>(links.count - k);
       const Links some{links.source + k, links.addend + k, links.sum + k, count};
-      for_each_tile(
+      for_each_tile<F>(
           depth, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
             outer_tile<T, F, rows, vectors>(arena + first, d_arena + panel.column, some,
                                             d_panel + first * panel.width(), lookahead.take(count));

@@ -44,7 +44,8 @@ using Vector = typename VectorOf<T>::Type;
 template <class V>
 using Element = std::remove_cvref_t<decltype(V{}[0])>;
 template <class T>
-using Bits = Vector<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+using Bits = Vector<std::conditional_t<sizeof(T) == 2, uint16_t,
+                                       std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 template <class T>
 constexpr int64_t kLanes = kVectorBytes / sizeof(T);
 

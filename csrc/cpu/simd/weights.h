@@ -241,7 +241,7 @@ void pack_to_gates(const Plan& plan, const BandPlan& band, const Term& term, Str
                    T* workspace, T* weights) {
   with_weights<T>(plan.problem.parameters[plan.direction], band, term, [&](const auto& own) {
     if (!term.narrow) return own.pack_to_gates(strips, weights + term.to_gates);
-    with_narrow_format<T>(plan.packing.group, [&]<class F>(F) {
+    with_narrow_format<T>(plan.packing, [&]<class F>(F) {
       own.template pack_narrow<F>(strips, plan.gains(term, weights), workspace,
                                   weights + term.to_gates);
     });

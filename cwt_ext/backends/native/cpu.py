@@ -72,7 +72,7 @@ def threads() -> int:
 
 def products() -> dict[str, str]:
     """The number format that this processor multiplies in, for each that can be asked for."""
-    asked = ("bfloat16", "frozen bfloat16", "frozen int8")
+    asked = ("bfloat16", "frozen float32", "frozen bfloat16", "frozen int8")
     return dict(zip(asked, _cpu.products(), strict=True))
 
 

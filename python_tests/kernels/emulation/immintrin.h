@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 template <class T, int kBytes = 64>
@@ -52,6 +53,40 @@ EMULATED __m256i _mm256_maskz_loadu_epi16(unsigned mask, const void* from) {
   return __m256i(each_lane<uint16_t, 32>(mask, [&](int i) { return ((const uint16_t*)from)[i]; }));
 }
 
+EMULATED void _mm256_mask_storeu_epi16(void* to, unsigned mask, __m256i a) {
+  for (int i = 0; i < 16; ++i) {
+    if (mask >> i & 1) ((uint16_t*)to)[i] = Lanes<uint16_t, 32>(a)[i];
+  }
+}
+
+enum { _MM_FROUND_TO_NEG_INF = 1, _MM_FROUND_NO_EXC = 8 };
+
+// Only with those two flags.
+EMULATED __m512 _mm512_maskz_reduce_ps(unsigned mask, __m512 a, int) {
+  return each_lane<float>(mask, [&](int i) { return std::isinf(a[i]) ? 0 : a[i] - floorf(a[i]); });
+}
+
+EMULATED __m512 _mm512_maskz_scalef_ps(unsigned mask, __m512 a, __m512 b) {
+  return each_lane<float>(mask, [&](int i) { return a[i] * exp2(floor(b[i])); });
+}
+
+inline uint16_t nearest_bfloat16(float value) {
+  const uint32_t bits = std::bit_cast<uint32_t>(value);
+  if (std::isnan(value)) return bits >> 16 | 0x40;
+  return (std::isnormal(value) || std::isinf(value) ? bits + 0x7fff + (bits >> 16 & 1)
+                                                    : bits & 0x80000000) >>
+         16;
+}
+
+EMULATED Lanes<uint16_t, 32> _mm512_cvtneps_pbh(__m512 a) {
+  return each_lane<uint16_t, 32>(-1, [&](int i) { return nearest_bfloat16(a[i]); });
+}
+
+EMULATED __m512bh _mm512_cvtne2ps_pbh(__m512 a, __m512 b) {
+  return each_lane<uint16_t>(-1,
+                             [&](int i) { return nearest_bfloat16(i < 16 ? b[i] : a[i - 16]); });
+}
+
 EMULATED __m512 _mm512_maskz_broadcast_f32x4(unsigned mask, __m128 a) {
   return each_lane<float>(mask, [&](int i) { return a[i % 4]; });
 }
@@ -72,6 +107,10 @@ EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   const auto product = [&](int i) { return int64_t{Lanes<int16_t>(a)[i]} * Lanes<int16_t>(b)[i]; };
   return __m512i(
       each_lane<int32_t>(-1, [&](int i) { return product(2 * i) + product(2 * i + 1); }));
+}
+
+EMULATED __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  return __m512i(Lanes<uint32_t>(sum) + Lanes<uint32_t>(_mm512_madd_epi16(a, b)));
 }
 
 inline int byte_pair(__m512i a, __m512i b, int pair) {
