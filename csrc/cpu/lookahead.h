@@ -46,7 +46,11 @@ class Lookahead {
     }
   }
 
+  // In place of the last lines that were put first.
+  void put_first(Lines lines) { first_ = lines; }
+
   Lines take(int64_t most) {
+    if (first_.count > 0) return first_.take(most);
     if (next_ == queue_.size()) return {};
     const Lines taken = queue_[next_].take(most);
     next_ += queue_[next_].count == 0;
@@ -54,6 +58,7 @@ class Lookahead {
   }
 
  private:
+  Lines first_;
   std::vector<Lines> queue_;
   size_t next_ = 0;
 };

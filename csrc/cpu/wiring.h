@@ -16,6 +16,10 @@ constexpr int64_t kSilent = -1;  // in place of an offset, for an h that is zero
 struct Links {
   const int64_t *source, *addend, *sum;
   int64_t count;
+
+  Links part(Range range) const {
+    return {source + range.begin, addend + range.begin, sum + range.begin, range.size()};
+  }
 };
 
 struct Firing {
@@ -45,8 +49,7 @@ class Wiring {
   void lay_out(const Chunk& chunk);
 
   Links links(Range range) const {
-    return {source_.data() + range.begin, addend_.data() + range.begin, sum_.data() + range.begin,
-            range.size()};
+    return Links{source_.data(), addend_.data(), sum_.data(), count_}.part(range);
   }
 
  private:

@@ -81,18 +81,19 @@ CWT_INLINE void with_constant(int64_t value, Use use) {
   use(std::integral_constant<int, kMost>());
 }
 
-// Calls tile(rows, vectors, first_row), the first two as constants, to cover `rows` rows.
-template <class F, class Tile>
-CWT_INLINE void for_each_tile(int64_t rows, int64_t vectors, Tile tile) {
+// Covers `rows` rows with tiles of at most two heights, evenly, since a very low tile would run far
+// below peak. Calls run(height, vectors, range of rows) for each height, the first two as
+// constants.
+template <class F, class Run>
+CWT_INLINE void for_each_height(int64_t rows, int64_t vectors, Run run) {
   with_constant<kPanelVectors>(vectors, [&](auto width) CWT_INLINE_LAMBDA {
     constexpr int kMost = kTileRows<F, decltype(width)::value>;
-    // Evenly, since a very low tile would run far below peak.
-    const uint32_t tiles = std::max<int64_t>(1, ceil_div(rows, kMost));
-    const uint32_t lower = tiles == 1 ? rows : uint32_t(rows) / tiles;
-    for (int64_t row = 0, taller = rows - lower * tiles, height; row < rows; row += height) {
-      height = lower + (taller-- > 0);
+    const uint32_t tiles = ceil_div(rows, kMost);
+    int64_t height = tiles <= 1 ? rows : (uint32_t(rows) + tiles - 1) / tiles;
+    for (Range part{0, (rows - (height - 1) * tiles) * height}; part.begin < rows; --height) {
       with_constant<kMost>(height,
-                           [&](auto constant) CWT_INLINE_LAMBDA { tile(constant, width, row); });
+                           [&](auto constant) CWT_INLINE_LAMBDA { run(constant, width, part); });
+      part = {part.end, rows};
     }
   });
 }
@@ -230,17 +231,16 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Rig
 }
 
 template <class T, class F, bool kFooter, int kFold, int kRows, int kVectors>
-__attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Links& links,
-                                             int64_t first, const T* panel, int64_t folds,
-                                             Lines ahead) {
+CWT_INLINE void multiply_tile(const T* sources, T* sums, Links links, const T* panel, int64_t folds,
+                              Lines ahead) {
   using Sum = typename F::Sum;
   constexpr int kSums = ceil_div(kVectors, kFold);
-  const int64_t *const addends = links.addend + first, *const targets = links.sum + first;
   const T* rows[kRows];
   CWT_UNROLL for (int row = 0; row < kRows; ++row) {
-    rows[row] = sources + links.source[first + row];
-    prefetch<kSums>(sums + targets[row]);
+    rows[row] = sources + links.source[row];
+    prefetch<kSums>(sums + links.sum[row]);
   }
+  asm("" : "+r"(links.sum));  // or GCC would spill each address, to reuse it when storing
   const auto weights = [&](int64_t k)
                            CWT_INLINE_LAMBDA { return panel + k * kVectors * kLanes<T>; };
   const auto footer = [&](FooterRow row, int v)
@@ -272,13 +272,25 @@ __attribute__((noinline)) void multiply_tile(const T* sources, T* sums, const Li
             padded[v] = kFooter ? products[v] + biases[v] : products[v];
           }
         }
-        const T* addend = sums + addends[row];
-        T* sum = sums + targets[row];
+        const T* addend = sums + links.addend[row];
+        T* sum = sums + links.sum[row];
         CWT_UNROLL for (int v = 0; v < kSums; ++v) {
           store(sum + v * kLanes<T>,
                 sum_each<kFold>(padded + v * kFold) + load(addend + v * kLanes<T>));
         }
       });
+}
+
+// One call for many tiles, since a shallow one is hardly longer than a call.
+template <class T, class F, bool kFooter, int kFold, int kRows, int kVectors>
+__attribute__((noinline)) void multiply_tiles(const T* sources, T* sums, const Links& all,
+                                              Range rows, const T* panel, int64_t folds,
+                                              Lookahead& lookahead) {
+  if (folds < 1) __builtin_unreachable();
+  for (int64_t first = rows.begin; first < rows.end; first += kRows) {
+    multiply_tile<T, F, kFooter, kFold, kRows, kVectors>(
+        sources, sums, all.part({first, first + kRows}), panel, folds, lookahead.take(folds));
+  }
 }
 
 // Follows `links` for some columns of the packed `weights`. Going `backwards` on every other step
@@ -296,15 +308,16 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
   const bool cached = depth * columns.size() * int64_t{sizeof(T)} <= kCachedBytes;
   for (int64_t index = 0; index < panels.count; ++index) {
     const auto panel = nth(index), next = nth(index + 1);
-    Lines next_weights;
-    if (!cached && index + 1 < panels.count)
-      next_weights = Lines::of(weights + next.column * depth, next.width() * depth);
-    for_each_tile<F>(
-        links.count, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
-          multiply_tile<T, F, kFooter, kFold, rows, vectors>(
-              arena, arena + panel.column, links, first, weights + panel.column * depth, folds,
-              next_weights.count ? next_weights.take(folds) : lookahead.take(folds));
-        });
+    if (!cached) {
+      const int64_t size = index + 1 < panels.count ? next.width() * depth : 0;
+      lookahead.put_first(Lines::of(weights + next.column * depth, size));
+    }
+    for_each_height<F>(links.count, panel.vectors,
+                       [&](auto height, auto vectors, Range rows) CWT_INLINE_LAMBDA {
+                         multiply_tiles<T, F, kFooter, kFold, height, vectors>(
+                             arena, arena + panel.column, links, rows,
+                             weights + panel.column * depth, folds, lookahead);
+                       });
   }
 }
 
@@ -335,11 +348,14 @@ void add_outer_products(const T* arena, const T* d_arena, const Links& links, T*
     T* d_panel = d_weights + panel.column * depth;
     for (int64_t k = 0, count; k < links.count; k += count) {
       count = next_piece<kOuterRows>(links.count - k);
-      const Links some{links.source + k, links.addend + k, links.sum + k, count};
-      for_each_tile<F>(
-          depth, panel.vectors, [&](auto rows, auto vectors, int64_t first) CWT_INLINE_LAMBDA {
-            outer_tile<T, F, rows, vectors>(arena + first, d_arena + panel.column, some,
-                                            d_panel + first * panel.width(), lookahead.take(count));
+      const Links some = links.part({k, k + count});
+      for_each_height<F>(
+          depth, panel.vectors, [&](auto height, auto vectors, Range rows) CWT_INLINE_LAMBDA {
+            for (int64_t first = rows.begin; first < rows.end; first += height) {
+              outer_tile<T, F, height, vectors>(arena + first, d_arena + panel.column, some,
+                                                d_panel + first * panel.width(),
+                                                lookahead.take(count));
+            }
           });
     }
   }
