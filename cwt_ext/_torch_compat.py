@@ -44,6 +44,11 @@ def in_transform() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def untransformed_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the microseconds that it spends on `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether a tracer made `tensor`, or `functionalize` did. No public test exists for either."""
     return isinstance(tensor, FakeTensor) or torch._is_functional_tensor(tensor)

@@ -22,21 +22,23 @@ class Problem {
   View input;   // (steps, batch, input_size), or packed (total_rows, input_size)
   View h0, c0;  // (directions, batch, hidden); absent for a zero state
   int64_t clock, directions;
+  bool lowered;
   int64_t steps = 0, batch = 0, total_rows = 0, input_size = 0;
   bool bias = false;
   Parameters parameters[2];
 
-  // With `mixes_dtypes`, float32 may go with a bfloat16 input, as it does under autocast.
+  // A `lowered` call is in bfloat16, and any of its tensors may be float32, as under autocast.
   Problem(const LayerConfig& config, const View& input, const View& batch_sizes, const View& h0,
           const View& c0, std::span<const View> weights, int64_t directions, int64_t clock,
-          bool mixes_dtypes = false)
+          bool lowered = false)
       : config(config),
         input(input),
         h0(h0),
         c0(c0),
         clock(clock),
         directions(directions),
-        mixes_dtypes_(mixes_dtypes && input.dtype == Dtype::kBfloat16) {
+        lowered(lowered) {
+    require(input.dtype == dtype_for(input), "input has the wrong dtype");
     require(directions == 1 || directions == 2, "a layer has 1 or 2 directions, not ", directions);
     require(clock >= 0 && clock <= kMaxTime, "clock must be from 0 to 2^62, not ", clock);
     read_sizes(batch_sizes);
@@ -92,11 +94,11 @@ class Problem {
   }
 
  private:
-  bool mixes_dtypes_;
   std::vector<int64_t> first_rows_;  // of each position among packed rows, then their total
 
   Dtype dtype_for(const View& view) const {
-    return mixes_dtypes_ && view.dtype == Dtype::kFloat32 ? view.dtype : input.dtype;
+    if (!lowered) return input.dtype;
+    return view.dtype == Dtype::kFloat32 ? view.dtype : Dtype::kBfloat16;
   }
 
   void read_sizes(const View& batch_sizes) {

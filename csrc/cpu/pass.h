@@ -4,10 +4,9 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "cpu/packed_weights.h"
 
 namespace cwt::cpu {
-
-class PackedWeights;
 
 struct ForwardPass {
   const Problem& problem;
@@ -15,6 +14,11 @@ struct ForwardPass {
   View reserve;  // absent for inference
   PackedWeights* frozen = nullptr;
   bool spare_adders = false;  // whether the processor adds vectors beside its multiply-adds
+
+  // Whether 16 bits or fewer were asked for.
+  bool is_coarse() const {
+    return frozen ? frozen->precision != Precision::kFloat32 : problem.lowered;
+  }
 
   // Refuses views that a kernel could not use safely. The stack has checked the reserve.
   void check() const;

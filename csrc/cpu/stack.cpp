@@ -16,6 +16,7 @@ class Layers {
       : stack_(stack), reserve_(reserve), first_(build(0, stack.input)), between_(stack.input) {
     const int64_t width = stack.directions * stack.config.hidden_size;
     require(first_.total_rows < kMaxTime / 64 / width / stack.layers, "the output is too large");
+    if (stack.lowered) between_.dtype = Dtype::kBfloat16;
     between_.shape[between_.rank - 1] = width;
     for (int axis = between_.rank - 1; axis >= 0; --axis) {
       between_.strides[axis] = between_size_;
@@ -76,15 +77,9 @@ class Layers {
 
   Problem build(int64_t layer, const View& input) const {
     const std::span<const View> own = weights(stack_.weights, layer);
-    return {stack_.config,
-            input,
-            stack_.batch_sizes,
-            state(stack_.h0, layer),
-            state(stack_.c0, layer),
-            own,
-            stack_.directions,
-            stack_.clock,
-            true};
+    return {stack_.config,           input, stack_.batch_sizes, state(stack_.h0, layer),
+            state(stack_.c0, layer), own,   stack_.directions,  stack_.clock,
+            stack_.lowered};
   }
 
   View between(void* data) const {
@@ -98,7 +93,7 @@ class Layers {
 
 void forward(const Stack& stack, const StackOutputs& outputs, const View& reserve,
              PackedWeights* frozen, int64_t threads) {
-  require(!frozen || (stack.input.dtype == Dtype::kFloat32 && !reserve),
+  require(!frozen || (stack.input.dtype == Dtype::kFloat32 && !stack.lowered && !reserve),
           "frozen layers only infer, in float32");
   Layers layers(stack, reserve);
   for (int64_t layer = 0; layer < stack.layers; ++layer) {

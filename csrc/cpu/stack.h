@@ -13,6 +13,7 @@ struct Stack {
   View input, batch_sizes, h0, c0;
   const std::vector<View>& weights;
   int64_t layers, directions, clock;
+  bool lowered;  // see Problem
 };
 
 struct StackOutputs {

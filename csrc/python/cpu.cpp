@@ -20,20 +20,20 @@ using Views = std::vector<View>;
 // pybind11 takes None for a bare pointer only after a slow search.
 void run_forward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
                  const Views& weights, int64_t directions, int64_t clock, int64_t layers,
-                 View output, View h_n, View c_n, View reserve,
+                 bool lowered, View output, View h_n, View c_n, View reserve,
                  std::optional<PackedWeights*> frozen, int64_t threads) {
   const py::gil_scoped_release unlocked;
-  forward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock},
+  forward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock, lowered},
           {output, h_n, c_n}, reserve, frozen.value_or(nullptr), threads);
 }
 
 void run_backward(const LayerConfig& config, View input, View batch_sizes, View h0, View c0,
                   const Views& weights, int64_t directions, int64_t clock, int64_t layers,
-                  View reserve, View d_output, View d_h_n, View d_c_n, View d_input, View d_h0,
-                  View d_c0, const Views& d_weights, int64_t threads) {
+                  bool lowered, View reserve, View d_output, View d_h_n, View d_c_n, View d_input,
+                  View d_h0, View d_c0, const Views& d_weights, int64_t threads) {
   const py::gil_scoped_release unlocked;
-  backward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock}, reserve,
-           {d_output, d_h_n, d_c_n}, {d_input, d_h0, d_c0, d_weights}, threads);
+  backward({config, input, batch_sizes, h0, c0, weights, layers, directions, clock, lowered},
+           reserve, {d_output, d_h_n, d_c_n}, {d_input, d_h0, d_c0, d_weights}, threads);
 }
 
 // A frozen stack's whole call on a batch of equal lengths, since a streaming step would spend
@@ -55,7 +55,7 @@ py::tuple infer(const LayerConfig& config, const Views& weights, int64_t directi
   NewTensor output(sequence, 32), h_n(state, 32);
   std::optional<NewTensor> c_n;
   if (config.cell == Cell::kLstm) c_n.emplace(state, 32);
-  run_forward(config, input, {}, h0, c0, weights, directions, clock, layers, output.view(),
+  run_forward(config, input, {}, h0, c0, weights, directions, clock, layers, false, output.view(),
               h_n.view(), c_n ? c_n->view() : View{}, {}, &frozen, threads);
   if (batch_first) output.swap_first_axes();
   return py::make_tuple(output.release(), h_n.release(), c_n ? c_n->release() : py::none());

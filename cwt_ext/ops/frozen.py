@@ -51,7 +51,9 @@ class FrozenStack:
             )
         if not self.weights:
             self.weights = [each.detach().resolve_neg().contiguous() for each in call.weights]
-            self.infer = self._kernels.inference_of(call.config, layers, self.weights, self.packed)
+            self.infer = self._kernels.passes_of(call.config, layers).frozen(
+                self.weights, self.packed
+            )
         run = partial(self._run, layers, timing)
         if torch.is_grad_enabled() and any(
             t is not None and t.requires_grad for t in call.operands
@@ -69,7 +71,7 @@ class FrozenStack:
 
     def _run_part(self, call: Call) -> Result:
         """Run any of the layers or directions, which the kernels know by their weights."""
-        run = self._kernels.forward_of(call.config, call.layers)
+        run = self._kernels.passes_of(call.config, call.layers).forward
         return Result(*run(*call[1:], None, self.packed))
 
 

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cwt_ext._torch_compat import in_transform, untransformed_apply
 from cwt_ext.backends import native
 from cwt_ext.backends.native import autograd
-from cwt_ext.backends.types import IN_MEMORY, Call, LayerConfig
+from cwt_ext.backends.types import IN_MEMORY, Call, GradOutputs, LayerConfig
 
 _CPU = torch.device("cpu")
-_LOWERED = (torch.float32, torch.bfloat16)
 _REQUIRES_GRAD = attrgetter("requires_grad")
 _REFUSALS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
@@ -40,21 +40,20 @@ def run(
     if type(kernels) is str or not IN_MEMORY.issuperset(map(type, operands)):
         return None
     try:
+        lowered = input.dtype is torch.bfloat16
         if torch.is_autocast_enabled("cpu"):
-            if torch.get_autocast_dtype("cpu") is not torch.bfloat16 or input.dtype not in _LOWERED:
+            if not (lowered := torch.get_autocast_dtype("cpu") is torch.bfloat16):
                 return None
-            input = input.bfloat16()
-        elif input.dtype is torch.bfloat16 and any(t.dtype != input.dtype for t in operands):
+        elif lowered and any(operand.dtype != input.dtype for operand in operands):
             return None  # the kernels take float32 beside bfloat16, which only autocast should
+        if any(map(Tensor.is_neg, operands)):
+            return None
+        passes = kernels.passes_of(config, layer.num_layers, lowered)
         x = input.transpose(0, 1) if layer.batch_first else input
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, operands)):
-            call = Call(config, x, None, h, c, weights, clock)
-            result = autograd.record(kernels, call, x, h, c, *weights)
-        elif any(map(Tensor.is_neg, operands)):
-            return None
+            result = _record(passes, clock, x, h, c, *weights)
         else:
-            forward = kernels.forward_of(config, layer.num_layers)
-            result = forward(x, None, h, c, weights, clock, None, None)
+            result = passes.forward(x, None, h, c, weights, clock)
     except _REFUSALS:
         return None
     return result if x is input else (result[0].transpose(0, 1), *result[1:])
@@ -77,3 +76,42 @@ def run_frozen(
         return frozen.infer(input, h, c, clock, layer.batch_first, torch.get_num_threads())
     except _REFUSALS:
         return None
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Any, clock: int, *operands: Any) -> tuple:
+        input, h0, c0, *weights = operands
+        reserve = passes.new_reserve(input, input.shape[1], h0 is not None)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(reserve, *operands)
+        ctx.constants = passes, clock
+        return passes.forward(input, None, h0, c0, weights, clock, reserve)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple:
+        passes, clock = ctx.constants
+        reserve, input, h0, c0, *weights = saved = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[2:]
+        given = [tensor for tensor in (*saved, *grads) if tensor is not None]
+        plain = IN_MEMORY.issuperset(map(type, given)) and not any(map(Tensor.is_neg, given))
+        if plain and not (torch.is_grad_enabled() or in_transform()):
+            needs = wanted[0], wanted[1] or wanted[2], any(wanted[3:])
+            try:
+                *found, of_weights = passes.backward(
+                    input, None, h0, c0, weights, clock, reserve, grads, needs
+                )
+                return None, None, *found, *(of_weights or [None] * len(weights))
+            except _REFUSALS:
+                pass
+        input = input.bfloat16() if passes.lowered else input
+        call = Call(passes.config, input, None, h0, c0, weights, clock)
+        kernels = native.require_kernels(_CPU)
+        return (
+            None,
+            None,
+            *autograd.differentiate(kernels, call, reserve, GradOutputs(*grads), wanted),
+        )
+
+
+_record = untransformed_apply(_Stack)

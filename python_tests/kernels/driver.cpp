@@ -55,7 +55,9 @@ int main(int, char** argv) {
   const View input = view(), batch_sizes = view(), h0 = view(), c0 = view();
   const std::vector<View> weights = next_list<View>();
   const int64_t directions = next(), clock = next(), layers = next();
-  const cpu::Stack stack{config, input, batch_sizes, h0, c0, weights, layers, directions, clock};
+  const bool lowered = next();
+  const cpu::Stack stack{config,  input,  batch_sizes, h0,    c0,
+                         weights, layers, directions,  clock, lowered};
 #ifdef _OPENMP
   cpu::borrow_threads_of("libgomp.so.1");
 #endif

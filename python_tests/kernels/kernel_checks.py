@@ -103,7 +103,9 @@ def assert_bfloat16_is_near(call, weights_dtype, tolerance=2e-2):
 
 def frozen_results(call, dtype, packed=None):
     config, *arguments = call
-    results = cpu.forward_of(config, 1)(*arguments, None, packed or cpu.packed_weights(dtype))
+    results = cpu.passes_of(config, 1).forward(
+        *arguments, None, packed or cpu.packed_weights(dtype)
+    )
     return [result for result in results if result is not None]
 
 

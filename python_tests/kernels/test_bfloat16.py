@@ -26,12 +26,12 @@ def kernel_dtypes(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_weights_reach_the_kernels_unconverted(kernel_dtypes, dtype):
+def test_tensors_reach_the_kernels_unconverted(kernel_dtypes, dtype):
     layer, input = CWTLSTM(3, 8, dtype=dtype), torch.randn(4, 2, 3, dtype=dtype).requires_grad_()
     with torch.autocast("cpu", enabled=dtype == torch.float32):
         output = layer(input)[0]
     output.sum().backward()
-    assert kernel_dtypes == [(torch.bfloat16, dtype)]
+    assert kernel_dtypes == [(dtype, dtype)]
     assert output.dtype == torch.bfloat16
     assert input.grad.dtype == layer.weight_hh_l0.grad.dtype == dtype
 

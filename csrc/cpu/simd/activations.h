@@ -27,9 +27,14 @@ CWT_INLINE V polynomial(V x, const T (&series)[kTerms]) {
   return sum;
 }
 
-// exp(kRate x) + kOffset, without cancellation when the offset is -1.
-template <int kRate, int kOffset, class V>
-CWT_INLINE V exp_plus(V x) {
+// exp(kRate x) = power × 2^rest, with a whole power of two and a rest in [-1/2, 1/2].
+template <class V>
+struct Exponential {
+  V power, rest;
+};
+
+template <int kRate, class V>
+CWT_INLINE Exponential<V> split_exp(V x) {
   using T = Element<V>;
   constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
   constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
@@ -39,29 +44,39 @@ CWT_INLINE V exp_plus(V x) {
 
   x = clamp_magnitude(x, (kBias - T(0.1)) / (kRate < 0 ? -kScale : kScale));
   const V rounded = x * kScale + kRounder;
-  const V rest = x * kScale - (rounded - kRounder);
-  const V power = V(Bits<T>(rounded) << kFractionBits);
+  return {V(Bits<T>(rounded) << kFractionBits), x * kScale - (rounded - kRounder)};
+}
+
+// exp(kRate x) + kOffset, without cancellation when the offset is -1.
+template <int kRate, int kOffset, class V>
+CWT_INLINE V exp_plus(V x) {
+  const auto [power, rest] = split_exp<kRate>(x);
   V series;
-  if constexpr (sizeof(T) == 4) {
+  if constexpr (sizeof(Element<V>) == 4) {
     series = polynomial(rest, kFloatSeries);
   } else {
     series = polynomial(rest, kDoubleSeries);
   }
-  return (power * rest) * series + (power + T(kOffset));
+  return (power * rest) * series + (power + Element<V>(kOffset));
 }
 
 struct Math {
-  template <class V>
-  static CWT_INLINE V sigmoid(V x) {
+  static CWT_INLINE Vector<double> sigmoid(Vector<double> x) { return 1 / exp_plus<-1, 1>(x); }
+
+  static CWT_INLINE Vector<float> sigmoid(Vector<float> x) {
+    using V = Vector<float>;
 #if defined(__AVX512F__)
     // 2^t = 2^floor(t) × 2^fraction, in instructions that need no clamping.
-    if constexpr (sizeof(Element<V>) == 4) {
-      const V t = x * -std::numbers::log2e_v<float>;
-      const V fraction = _mm512_maskz_reduce_ps(-1, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-      return 1 / (1 + V(_mm512_maskz_scalef_ps(-1, polynomial(fraction, kFractionSeries), t)));
-    }
+    const V t = x * -std::numbers::log2e_v<float>;
+    const V fraction = _mm512_maskz_reduce_ps(-1, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return 1 / (1 + V(_mm512_maskz_scalef_ps(-1, polynomial(fraction, kFractionSeries), t)));
+#else
+    // 2^rest = above / below to 4e-7, and that division comes free with the sigmoid's own.
+    const auto [power, rest] = split_exp<-1>(x);
+    const V even = rest * rest + 25.0391189f;
+    const V above = even + rest * 8.67784304f, below = even - rest * 8.67784304f;
+    return below / (below + power * above);
 #endif
-    return 1 / exp_plus<-1, 1>(x);
   }
 
   template <class V>
@@ -73,6 +88,17 @@ struct Math {
   template <class V>
   static CWT_INLINE V gate(V value, V sign) {
     return sign <= 0 ? V{} : value;
+  }
+};
+
+// For results of 16 bits or fewer. The sigmoid stays, as a long memory depends on its tails.
+struct CoarseMath : Math {
+  // A minimax fit, to 1e-4. Its coefficients are short enough to make it exactly 1 at the limit.
+  static CWT_INLINE Vector<float> tanh(Vector<float> x) {
+    x = clamp_magnitude(x, 5);
+    const Vector<float> square = x * x;
+    return x * ((square + 145.875f) * square + 1401.171875f) /
+           ((square * 18.625f + 612.9375f) * square + 1401.171875f);
   }
 };
 

@@ -50,9 +50,9 @@ CWT_INLINE void for_each_cell(const CellRows<T>& at, Visit visit) {
                      });
 }
 
-template <class T, bool kRemembers, bool kSaves>
+template <class M, bool kRemembers, bool kSaves, class T>
 void lstm_forward(const CellRows<T> at) {
-  using Cell = Lstm<Math, kRemembers>;
+  using Cell = Lstm<M, kRemembers>;
   for_each_cell(at, [&](T* sums, int64_t state, int64_t record, int64_t count) CWT_INLINE_LAMBDA {
     const auto gates = Cell::activate(load_gates<kRemembers>(sums, at.units, count));
     const Vector<T> c_prev = kRemembers ? load(at.c + state) : Vector<T>{};
@@ -98,9 +98,9 @@ void lstm_backward(const CellRows<T> at, T* outputs) {
 }
 
 // Stops short of the 1 that ends each row of h.
-template <class T, bool kSaves>
+template <class M, bool kSaves, class T>
 void gru_forward(const CellRows<T> at) {
-  using Cell = Gru<Math>;
+  using Cell = Gru<M>;
   const int64_t r = kResetGate * at.units, z = kUpdateGate * at.units, n = kNewGate * at.units;
   for_each_cell(at, [&](T* sums, int64_t state, int64_t record, int64_t count) CWT_INLINE_LAMBDA {
     const T* own = sums + at.own_sums;
@@ -152,10 +152,10 @@ void gru_backward(const CellRows<T> at, T* outputs) {
   });
 }
 
-template <class T>
+template <class M, class T>
 void elman_forward(Cell cell, const CellRows<T> at) {
   for_each_cell(at, [&](T* sums, int64_t state, int64_t record, int64_t count) CWT_INLINE_LAMBDA {
-    const Vector<T> h = Elman<Math>::output(cell, load(sums));
+    const Vector<T> h = Elman<M>::output(cell, load(sums));
     store(at.h + state, h);
     if (at.records) store(at.records + record, h, count);
   });

@@ -179,14 +179,22 @@ class Forward : Worker<T> {
   }
 
   void fire(const CellRows<T>& at, bool remembers) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (pass_.is_coarse()) return fire<CoarseMath>(at, remembers);
+    }
+    fire<Math>(at, remembers);
+  }
+
+  template <class M>
+  void fire(const CellRows<T>& at, bool remembers) const {
     if (problem_.config.cell == Cell::kGru) {
-      at.records ? gru_forward<T, true>(at) : gru_forward<T, false>(at);
+      at.records ? gru_forward<M, true>(at) : gru_forward<M, false>(at);
     } else if (problem_.config.cell != Cell::kLstm) {
-      elman_forward(problem_.config.cell, at);
+      elman_forward<M>(problem_.config.cell, at);
     } else if (remembers) {
-      at.records ? lstm_forward<T, true, true>(at) : lstm_forward<T, true, false>(at);
+      at.records ? lstm_forward<M, true, true>(at) : lstm_forward<M, true, false>(at);
     } else {
-      at.records ? lstm_forward<T, false, true>(at) : lstm_forward<T, false, false>(at);
+      at.records ? lstm_forward<M, false, true>(at) : lstm_forward<M, false, false>(at);
     }
   }
 

@@ -21,7 +21,7 @@ class alignas(kCacheLine) Worker {
  protected:
   // Narrowing the weights on every call needs rows enough to repay it.
   static Packing packing(const Problem& problem) {
-    const bool narrow = problem.input.dtype == Dtype::kBfloat16 && problem.total_rows >= 16;
+    const bool narrow = problem.lowered && problem.total_rows >= 16;
     return {kLanes<T>, narrow ? ForBfloat16::kGroup : 1};
   }
 

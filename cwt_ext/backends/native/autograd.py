@@ -21,8 +21,17 @@ def run(call: Call, kernels: Kernels | None = None) -> Result:
         arguments = call.operands
         for argument in arguments:
             if argument is not None and argument.requires_grad:
-                return Result(*record(kernels, call, *arguments))
+                return Result(*_Layer.apply(kernels, call, *arguments))
     return kernels.forward(call, False)[0]
+
+
+def differentiate(
+    kernels: Kernels, call: Call, reserve: Tensor, grad_outputs: GradOutputs, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """As `gradients`, by another way if the kernels cannot give them."""
+    if _beyond_kernels(grad_outputs, (reserve, *call.operands)):
+        return recompute.gradients(_differentiable(call), call, grad_outputs, wanted)
+    return gradients(kernels, call, reserve, grad_outputs, wanted)
 
 
 def gradients(
@@ -80,17 +89,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple:
         kernels, config, batch_sizes, clock = ctx.constants
-        saved = ctx.saved_tensors
-        reserve, input, h0, c0, *weights = saved
+        reserve, input, h0, c0, *weights = ctx.saved_tensors
         call = Call(config, input, batch_sizes, h0, c0, weights, clock)
-        grad_outputs, wanted = GradOutputs(*grads), ctx.needs_input_grad[2:]
-        if _beyond_kernels(grad_outputs, saved):
-            return (
-                None,
-                None,
-                *recompute.gradients(_differentiable(call), call, grad_outputs, wanted),
-            )
-        return None, None, *gradients(kernels, call, reserve, grad_outputs, wanted)
-
-
-record = _Layer.apply
+        wanted = ctx.needs_input_grad[2:]
+        return None, None, *differentiate(kernels, call, reserve, GradOutputs(*grads), wanted)

@@ -1,6 +1,6 @@
 """The tensors that the CPU and CUDA modules read and write."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,22 +24,21 @@ def arguments(call: Call) -> tuple[Any, ...]:
     )
 
 
-def empty_result(call: Call, batch: Any, empty: Callable[..., Tensor] = Tensor.new_empty) -> Result:
-    """Allocate what a forward pass returns. `empty(like, *shape)` allocates the output."""
+def empty_result(call: Call, batch: Any) -> Result:
+    """Allocate what a forward pass returns."""
     config, input = call.config, call.input
     hidden, directions = config.hidden_size, config.directions
-    output = empty(input, *input.shape[:-1], directions * hidden)
+    output = input.new_empty(*input.shape[:-1], directions * hidden)
     h_n = input.new_empty(directions, batch, hidden)
     return Result(output, h_n, torch.empty_like(h_n) if config.cell == "lstm" else None)
 
 
-def weighted_firings(call: Call, widths: Iterable[tuple[int, int]]) -> int:
+def weighted_firings(input: Tensor, batch: int, widths: Iterable[tuple[int, int]]) -> int:
     """Sum, over (period, width) pairs, the width times the most firings of all the batch's rows.
 
     That bound holds at any clock and for any lengths of packed rows.
     """
-    batch = call.batch
-    rows = call.input.shape[0] * (batch if call.batch_sizes is None else 1)
+    rows = input.shape[0] * (batch if input.dim() == 3 else 1)
     return sum([((rows - batch) // period + batch) * width for period, width in widths])
 
 
@@ -47,13 +46,9 @@ def dense_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
 
 
-def empty_gradients(
-    call: Call,
-    needs_input_grad: NeedsInputGrad,
-    like_input: Callable[[Tensor], Tensor] = dense_like,
-) -> Gradients:
+def empty_gradients(call: Call, needs_input_grad: NeedsInputGrad) -> Gradients:
     return Gradients(
-        like_input(call.input) if needs_input_grad.input else None,
+        dense_like(call.input) if needs_input_grad.input else None,
         dense_like(call.h0) if needs_input_grad.state and call.h0 is not None else None,
         dense_like(call.c0) if needs_input_grad.state and call.c0 is not None else None,
         [*map(dense_like, call.weights)] if needs_input_grad.weights else [],

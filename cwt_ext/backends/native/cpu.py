@@ -11,11 +11,7 @@ from torch import Tensor
 
 from cwt_ext import _cpu
 from cwt_ext._torch_compat import TORCH_LIBRARY
-from cwt_ext.backends.native.buffers import (
-    arguments,
-    empty_gradients,
-    weighted_firings,
-)
+from cwt_ext.backends.native.buffers import arguments, dense_like, weighted_firings
 from cwt_ext.backends.types import Call, Gradients, GradOutputs, LayerConfig, NeedsInputGrad, Result
 
 instruction_set = _cpu.instruction_set
@@ -27,42 +23,33 @@ if limit := os.environ.get("CWT_CPU_ISA"):
 threaded: bool = _cpu.borrow_threads_of(TORCH_LIBRARY)
 
 _RECYCLED_SIZE = _cpu.RECYCLED_SIZE
-_RESERVE_DTYPES = {torch.bfloat16: torch.float32}  # where it is not the input's
 
 
 def forward(call: Call, save: bool) -> tuple[Result, Tensor | None]:
     input, batch_sizes, h0, c0, weights, _, clock = arguments(call)
-    reserve = (
-        _empty(input, _reserve_size(call), dtype=_RESERVE_DTYPES.get(input.dtype)) if save else None
-    )
-    run = forward_of(call.config, call.layers)
-    return Result(*run(input, batch_sizes, h0, c0, weights, clock, reserve, None)), reserve
+    passes = _passes_for(call)
+    reserve = passes.new_reserve(input, call.batch, h0 is not None) if save else None
+    return Result(*passes.forward(input, batch_sizes, h0, c0, weights, clock, reserve)), reserve
 
 
 def backward(
     call: Call, reserve: Tensor, grad_outputs: GradOutputs, needs_input_grad: NeedsInputGrad
 ) -> Gradients:
-    gradients = empty_gradients(call, needs_input_grad, lambda input: _empty(input, *input.shape))
-    tensors = reserve, *grad_outputs, *gradients
-    _cpu.backward(
-        _native(call.config), *arguments(call), call.layers, *tensors, torch.get_num_threads()
+    input, batch_sizes, h0, c0, weights, _, clock = arguments(call)
+    return Gradients(
+        *_passes_for(call).backward(
+            input, batch_sizes, h0, c0, weights, clock, reserve, grad_outputs, needs_input_grad
+        )
     )
-    return gradients
 
 
 def empty_reserve(call: Call) -> Tensor:
-    return call.input.new_empty(_reserve_size(call), dtype=_RESERVE_DTYPES.get(call.input.dtype))
+    size = _passes_for(call).reserve_size(call.input, call.batch, call.h0 is not None)
+    return call.input.new_empty(size, dtype=torch.promote_types(call.input.dtype, torch.float32))
 
 
 def packed_weights(dtype: torch.dtype) -> _cpu.PackedWeights:
     return _cpu.PackedWeights(str(dtype).removeprefix("torch."))
-
-
-def inference_of(
-    config: LayerConfig, layers: int, weights: Sequence[Tensor], packed: _cpu.PackedWeights
-) -> Callable[..., tuple[Tensor, Tensor, Any]]:
-    """Return a frozen stack as a function of (input, h0, c0, clock, batch_first, threads)."""
-    return partial(_cpu.infer, _native(config), weights, config.directions, layers, packed)
 
 
 def threads() -> int:
@@ -76,39 +63,53 @@ def products() -> dict[str, str]:
     return dict(zip(asked, _cpu.products(), strict=True))
 
 
-@lru_cache(maxsize=256)
-def forward_of(config: LayerConfig, layers: int) -> Callable[..., tuple[Tensor, Tensor, Any]]:
-    """Return the forward pass of a stack, on tensors that are plain memory.
+class Passes:
+    """The passes of a stack, on tensors that are plain memory.
 
-    A streaming step spends longer in Python than in C++, so all that can be is settled here.
+    A small call spends longer in Python than in C++, so all that can be is settled here. A
+    `lowered` stack gives bfloat16, and takes float32 beside it.
     """
-    native, directions, hidden = _native(config), config.directions, config.hidden_size
-    states, width, has_c = layers * directions, directions * hidden, config.cell == "lstm"
 
-    def run(
+    def __init__(self, config: LayerConfig, layers: int, lowered: bool = False) -> None:
+        self.config, self.layers, self.lowered = config, layers, lowered
+        self._native = _cpu.LayerConfig(
+            config.cell, config.periods, config.group_sizes, config.hold
+        )
+        self._directions, self._hidden = config.directions, config.hidden_size
+        self._record_widths = [_cpu.record_widths(self._native, given) for given in (False, True)]
+
+    def reserve_size(self, input: Tensor, batch: int, has_state: bool) -> int:
+        size = self._directions * weighted_firings(input, batch, self._record_widths[has_state])
+        if self.layers == 1:
+            return size
+        output = math.prod(input.shape[:-1]) * self._directions * self._hidden
+        return self.layers * (size + output) - output
+
+    def new_reserve(self, input: Tensor, batch: int, has_state: bool) -> Tensor:
+        size = self.reserve_size(input, batch, has_state)
+        return _empty(input, size, dtype=torch.float32 if self.lowered else None)
+
+    def forward(
+        self,
         input: Tensor,
         batch_sizes: Tensor | None,
         h0: Tensor | None,
         c0: Tensor | None,
         weights: Sequence[Tensor],
         clock: int,
-        reserve: Tensor | None,
-        packed: _cpu.PackedWeights | None,
+        reserve: Tensor | None = None,
+        packed: _cpu.PackedWeights | None = None,
     ) -> tuple[Tensor, Tensor, Any]:
-        if batch_sizes is None:
-            steps, batch, _ = input.shape
-            small = steps * batch * width < _RECYCLED_SIZE
-            output = (
-                input.new_empty(steps, batch, width)
-                if small
-                else _empty(input, steps, batch, width)
-            )
-        else:
-            output, batch = _empty(input, len(input), width), int(batch_sizes[0])
-        h_n = input.new_empty(states, batch, hidden)
-        c_n = torch.empty_like(h_n) if has_c else None
+        directions, hidden, layers = self._directions, self._hidden, self.layers
+        *rows, _ = input.shape
+        batch = rows[1] if batch_sizes is None else int(batch_sizes[0])
+        output = _empty(
+            input, *rows, directions * hidden, dtype=torch.bfloat16 if self.lowered else None
+        )
+        h_n = output.new_empty(layers * directions, batch, hidden)
+        c_n = torch.empty_like(h_n) if self.config.cell == "lstm" else None
         _cpu.forward(
-            native,
+            self._native,
             input,
             batch_sizes,
             h0,
@@ -117,6 +118,7 @@ def forward_of(config: LayerConfig, layers: int) -> Callable[..., tuple[Tensor, 
             directions,
             clock,
             layers,
+            self.lowered,
             output,
             h_n,
             c_n,
@@ -126,29 +128,58 @@ def forward_of(config: LayerConfig, layers: int) -> Callable[..., tuple[Tensor, 
         )
         return output, h_n, c_n
 
-    return run
+    def backward(
+        self,
+        input: Tensor,
+        batch_sizes: Tensor | None,
+        h0: Tensor | None,
+        c0: Tensor | None,
+        weights: Sequence[Tensor],
+        clock: int,
+        reserve: Tensor,
+        grad_outputs: Sequence[Tensor | None],
+        needs_input_grad: Sequence[bool],
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, list[Tensor]]:
+        of_input, of_state, of_weights = needs_input_grad
+        gradients = (
+            _empty(input, *input.shape) if of_input else None,
+            dense_like(h0) if of_state and h0 is not None else None,
+            dense_like(c0) if of_state and c0 is not None else None,
+            [*map(torch.empty_like, weights)] if of_weights else [],
+        )
+        _cpu.backward(
+            self._native,
+            input,
+            batch_sizes,
+            h0,
+            c0,
+            weights,
+            self._directions,
+            clock,
+            self.layers,
+            self.lowered,
+            reserve,
+            *grad_outputs,
+            *gradients,
+            torch.get_num_threads(),
+        )
+        return gradients
+
+    def frozen(
+        self, weights: Sequence[Tensor], packed: _cpu.PackedWeights
+    ) -> Callable[..., tuple[Tensor, Tensor, Any]]:
+        """Return inference as a function of (input, h0, c0, clock, batch_first, threads)."""
+        return partial(_cpu.infer, self._native, weights, self._directions, self.layers, packed)
 
 
-def _reserve_size(call: Call) -> int:
-    config, layers = call.config, call.layers
-    size = config.directions * weighted_firings(call, _record_widths(config, call.h0 is not None))
-    if layers <= 1:
-        return size
-    output = math.prod(call.input.shape[:-1]) * config.directions * config.hidden_size
-    return layers * (size + output) - output
+passes_of = lru_cache(maxsize=256)(Passes)
+
+
+def _passes_for(call: Call) -> Passes:
+    return passes_of(call.config, call.layers, call.input.dtype == torch.bfloat16)
 
 
 def _empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
     if math.prod(shape) < _RECYCLED_SIZE:
         return like.new_empty(*shape) if dtype is None else like.new_empty(*shape, dtype=dtype)
     return _cpu.new_tensor(shape, 8 * (dtype or like.dtype).itemsize)
-
-
-@lru_cache(maxsize=256)
-def _native(config: LayerConfig) -> _cpu.LayerConfig:
-    return _cpu.LayerConfig(config.cell, config.periods, config.group_sizes, config.hold)
-
-
-@lru_cache(maxsize=256)
-def _record_widths(config: LayerConfig, has_state: bool) -> list[tuple[int, int]]:
-    return _cpu.record_widths(_native(config), has_state)

@@ -54,7 +54,9 @@ class CudaKernels(NamedTuple):
         return gradients
 
     def empty_reserve(self, call: Call) -> Tensor:
-        size = call.config.directions * weighted_firings(call, _record_widths(call.config))
+        size = call.config.directions * weighted_firings(
+            call.input, call.batch, _record_widths(call.config)
+        )
         return _empty_sums(call.input, size)
 
     def methods(self, config: LayerConfig, dtype: torch.dtype, device: torch.device) -> list[str]:
