@@ -64,7 +64,7 @@ class Call(NamedTuple):
         return len(self.weights) // (self.config.directions * (4 if self.config.bias else 2))
 
     @property
-    def operands(self) -> tuple[Tensor, *tuple[Tensor | None, ...]]:
+    def operands(self) -> tuple[Any, ...]:
         """What has a gradient: the input, h0, c0 and the weights."""
         return (self.input, self.h0, self.c0, *self.weights)
 

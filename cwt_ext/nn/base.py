@@ -89,14 +89,18 @@ class ClockworkBase(DeferredInit):
         self._cycle = math.lcm(*periods)
         if align == "end" and self._cycle >= MAX_TIME:
             raise ValueError("align='end' needs periods whose least common multiple is below 2**61")
+        self._add_parameters(device, dtype)
+        self.reset_parameters()
 
-        rows = hidden_size * (4 if cell == "lstm" else 1)
+    def _add_parameters(self, device: Device, dtype: torch.dtype | None) -> None:
+        hidden_size, directions = self.hidden_size, self.layer_config.directions
+        rows = hidden_size * (4 if self.layer_config.cell == "lstm" else 1)
         self._all_weights: list[list[str]] = []
-        for layer in range(num_layers):
-            width = directions * hidden_size if layer else input_size
+        for layer in range(self.num_layers):
+            width = directions * hidden_size if layer else self.input_size
             shapes: dict[str, tuple[int, ...]]
             shapes = {"weight_ih": (rows, width), "weight_hh": (rows, hidden_size)}
-            if bias:
+            if self.bias:
                 shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
             for suffix in ("", "_reverse")[:directions]:
                 names = [f"{kind}_l{layer}{suffix}" for kind in shapes]
@@ -107,7 +111,6 @@ class ClockworkBase(DeferredInit):
                 self._all_weights.append(names)
         self._flat_weights_names = [name for names in self._all_weights for name in names]
         self._pick_weights = itemgetter(*self._flat_weights_names)
-        self.reset_parameters()
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only, so that `torch.load(weights_only=True)` needs no class but this one.

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from cwt_ext import CWTLSTM, _cpu
-from cwt_ext.backends.native import cpu
 
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 CONFIG = _cpu.LayerConfig("lstm", (1, 2), (3, 2), False)
@@ -234,7 +233,8 @@ print(torch.allclose(output.double(), theirs(x.double())[0], atol=1e-5))
 
 @pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="torch has no OpenMP")
 def test_the_kernels_use_torchs_threads():
-    assert cpu.threaded
+    CWTLSTM(1, 4)(torch.zeros(1, 1, 1))
+    assert _cpu.threads_granted(2) == 2
 
 
 @pytest.mark.skipif(not SANITIZED, reason="make sanitize only")

@@ -19,8 +19,7 @@ instruction_set = _cpu.instruction_set
 if limit := os.environ.get("CWT_CPU_ISA"):
     _cpu.limit_instruction_set(limit)
 
-#: False if torch was built without OpenMP; the kernels then run on one thread.
-threaded: bool = _cpu.borrow_threads_of(TORCH_LIBRARY)
+_cpu.borrow_threads_of(TORCH_LIBRARY)  # without OpenMP there, the kernels run on one thread
 
 _RECYCLED_SIZE = _cpu.RECYCLED_SIZE
 
