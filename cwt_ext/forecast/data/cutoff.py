@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import tzinfo
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -59,11 +60,12 @@ class TrainingCutoff:
             return TrainingCutoff(None, self.marks | later.marks, None, excerpts)
         moved = replace(self, test_rows=None)
         new, ends = seen & moved.unseen(data), dict(self.ends)
-        for name, span in data.table.spans.items():
-            if len(times := data.times[span][new[span]]):
-                if name is None:
-                    return replace(moved, until=times[-1].isoformat())
-                ends[name] = times[-1].isoformat()
+        rows, names = np.flatnonzero(new), list(data.table.spans)
+        rows = rows[np.diff(data.series[rows], append=-1) != 0]  # the last of each series
+        for number, time in zip(data.series[rows], data.times[rows], strict=True):
+            if (name := names[number]) is None:
+                return replace(moved, until=time.isoformat())
+            ends[name] = time.isoformat()
         return replace(moved, ends=ends)
 
     def last_time(self, series: str | None) -> str | None:
@@ -73,12 +75,15 @@ class TrainingCutoff:
         """For each row, whether it may be scored."""
         if self.until is not None:
             zone = getattr(data.times, "tz", None)
-            times = data.times.unique().sort_values()
-            unseen = data.times.isin(times[times > _in_zone(self.until, zone)][: self.test_rows])
-            for name, span in data.table.spans.items():
-                if name in self.ends:
-                    unseen[span] &= data.times[span] > _in_zone(self.ends[name], zone)
-            return unseen
+            position, times = pd.factorize(data.times, sort=True)
+            first = {
+                end: np.count_nonzero(times <= _in_zone(end, zone))
+                for end in {self.until, *self.ends.values()}
+            }
+            own = [first[self.last_time(name) or self.until] for name in data.table.spans]
+            start = first[self.until]
+            stop = len(times) if self.test_rows is None else start + self.test_rows
+            return (position >= np.maximum(own, start)[data.series]) & (position < stop)
         unseen = np.zeros(len(data.times), bool)
         for name, span in data.table.spans.items():
             values = data.actual[span, 0]
@@ -86,9 +91,21 @@ class TrainingCutoff:
             unseen[span][seen:][: self.test_rows] = True
         return unseen
 
+    @cached_property
+    def _excerpts_by_series(self) -> dict[str | None, list[tuple[np.ndarray, int]]]:
+        grouped: dict[str | None, list[tuple[np.ndarray, int]]] = {}
+        for name, values, following in self.excerpts:
+            grouped.setdefault(name, []).append((np.array(values), following))
+        return grouped
+
+    @cached_property
+    def _sorted_marks(self) -> np.ndarray:
+        return np.sort(np.array(list(map(int, self.marks)), np.uint64))
+
     def _rows_seen(self, values: np.ndarray) -> int:
         rows, hashes = _runs(values)
-        found = np.isin(hashes, np.array(list(map(int, self.marks)), np.uint64))
+        marks = self._sorted_marks
+        found = marks.searchsorted(hashes) < marks.searchsorted(hashes, "right")
         following = np.array([self.marks[str(mark)] for mark in hashes[found]], int)
         if not len(following):
             return 0
@@ -100,9 +117,8 @@ class TrainingCutoff:
         rows = np.flatnonzero(~np.isnan(values))
         values, seen = values[rows], 0
         step = _resolution(values)
-        for name, saved, following in self.excerpts:
-            excerpt = np.array(saved)
-            if name != series or len(values) < len(excerpt):
+        for excerpt, following in self._excerpts_by_series.get(series, ()):
+            if len(values) < len(excerpt):
                 continue
             # Rounding as coarse as its own variation leaves nothing to recognise.
             tolerance = max(0.501 * max(step, _resolution(excerpt)), excerpt.std() / 100)
@@ -151,10 +167,10 @@ def _excerpts(values: np.ndarray, count: int) -> Iterator[tuple[list[float], int
 def _resolution(values: np.ndarray) -> float:
     """The power of ten to which all the values are rounded, or 0."""
     sample = values[:: len(values) // 1_000 + 1]
-    for decimals in range(-6, 10):
-        if np.allclose(sample.round(decimals), sample, rtol=1e-12, atol=0):
-            return 10.0**-decimals
-    return 0.0
+    steps = 10.0 ** np.arange(6, -10, -1)
+    units = sample / steps[:, None]
+    fits = (np.abs(units.round() - units) <= 1e-12 * np.abs(units)).all(axis=1)
+    return float(steps[fits].max(initial=0))
 
 
 def _in_zone(time: str, zone: tzinfo | None) -> pd.Timestamp:

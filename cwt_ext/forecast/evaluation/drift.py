@@ -77,7 +77,8 @@ def _usual_by_row(rows: pd.DataFrame, usual: Usual, scales: Mapping[str, float])
     typical = own[own > 0].median() if (own > 0).any() else pooled / np.sqrt((scale**2).mean())
     # A series' few earlier errors may have been small by luck, as when nothing was sold.
     errors = own.fillna(typical).clip(lower=typical / 2) * scale
-    return errors.reindex(rows["series"].astype(str)).to_numpy()
+    codes, names = pd.factorize(rows["series"])
+    return errors.reindex(names.astype(str)).to_numpy()[codes]
 
 
 def _target_drift(rows: pd.DataFrame, usual: np.ndarray) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Nothing here looks inside a model, and no actual value is needed.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.cycles import calendar_width
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.schema import Column, Schema
-from cwt_ext.forecast.data.windows import Windows, spread_out
+from cwt_ext.forecast.data.windows import Memo, Windows, spread_out
 from cwt_ext.forecast.models import Model
 
 CALENDAR = "(calendar)"
@@ -77,11 +77,11 @@ def find_drivers(model: Model, data: Dataset, origins: np.ndarray) -> dict[str, 
 
 
 def _inputs(schema: Schema) -> list[_Input]:
-    inputs, first = [], 0
+    inputs, first, own = [], 0, schema.layout.own
     known = {column.name for column in schema.known}
     for place, column in enumerate(schema.inputs):
         channels = slice(first, first := first + column.width)
-        is_target, is_known = place < schema.layout.own, column.name in known
+        is_target, is_known = place < own, column.name in known
         reach = max(schema.window, schema.context * is_target) + schema.horizon * is_known
         inputs.append(_Input(column.name, channels, column, is_target, is_known, reach))
     if width := calendar_width(schema.cycles):
@@ -98,11 +98,12 @@ class _Probe:
         length = len(self._windows.inputs) // len(origins)
         self._shape = (len(origins), length, -1)
         self._offsets = torch.arange(length, device=origins.device) - self._origins[0]
-        self._unedited = model.predict(self._windows, self._origins)
+        self._same_targets = replace(self._windows, memo=Memo())  # on the same tensors
+        self._unedited = model.predict(self._same_targets, self._origins)
 
     def change(self, of: _Input, edit: Callable[[Tensor], Tensor]) -> np.ndarray:
         """How the forecasts move when `edit` replaces an input's (origins, rows, channels)."""
-        windows = self._windows
+        windows = self._windows if of.is_target else self._same_targets
         tables = [windows.inputs, *([windows.latest, windows.targets] if of.is_target else [])]
         views = [table.view(self._shape)[..., of.channels] for table in tables]
         originals = [view.clone() for view in views]

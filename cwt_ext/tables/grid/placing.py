@@ -236,10 +236,8 @@ def _check_periods(name: str, times: pd.Index, rows: np.ndarray, draft: Draft, s
 
 def _short_periods(times: pd.Index, periods: Any, draft: Draft, spec: Spec) -> tuple[Any, bool]:
     """The periods whose sums lack readings, and whether the last is cut short."""
-    ticks, edges = (
-        ticks_of(times),
-        np.flatnonzero(np.diff(codes_of(periods), prepend=-1, append=-1)),
-    )
+    ticks = ticks_of(times)
+    edges = np.flatnonzero(np.diff(codes_of(periods), prepend=-1, append=-1))
     covered = ticks[edges[1:] - 1] - ticks[edges[:-1]]
     is_cut = len(covered) > 1 and covered[-1] < _FINISHED * np.median(covered[:-1])
     is_sum = spec.aggregate == "sum" and len(times) > 1

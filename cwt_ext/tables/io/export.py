@@ -31,8 +31,11 @@ def write_csv(frame: pd.DataFrame, to: str | os.PathLike[str] | IO[str]) -> None
 
 
 def _spelled(column: pd.Series) -> pa.Array:
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf":
+    kind = column.dtype.kind if isinstance(column.dtype, np.dtype) else "O"
+    if kind in "iuf":
         return pa.array(column).cast(pa.string())
+    if kind == "M" and (column == (seconds := column.astype("datetime64[s]"))).all():
+        return pa.array(seconds).cast(pa.string())
     codes, distinct = pd.factorize(column)
     return pa.array(map(_as_cell, distinct), pa.string()).take(pa.array(codes, mask=codes < 0))
 
