@@ -1,5 +1,7 @@
 """The `cwt` command. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -35,6 +37,9 @@ for command in (
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A mistake that the user can mend ends in one line, not a traceback."""
+    # Collecting among torch's objects, as it loads and at exit, is a third of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that it cannot show is no error
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -38,16 +38,8 @@ def fit(
     forecaster = Forecaster(**settings)
     with run_into(out, forecaster.settings.device, overwrite) as run:
         table = as_table(file, unused=roles.get("drop"), **reading)
-        run_pipeline(
-            forecaster,
-            table,
-            {"target": target, **roles},
-            out,
-            file.name,
-            run,
-            display,
-            update=update,
-        )
+        roles = {"target": target, **roles}
+        run_pipeline(forecaster, table, roles, out, file.name, run, display, update=update)
 
 
 @with_settings

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cwt_ext.cli.options import File, Lab, ModelFolder, Overwrite
-from cwt_ext.cli.reading import for_future, with_reading_options
+from cwt_ext.cli.reading import for_future, for_lab, with_reading_options
 from cwt_ext.cli.wording import for_terminal
 from cwt_ext.errors import InputError
 
@@ -47,11 +47,11 @@ def forecast(
             raise InputError(f"{out} already exists; choose another --out, or add --overwrite")
     forecaster = Forecaster.load(folder, device=device)
     schema = forecaster.fitted.schema
-    table, later = as_table(file, like=schema.reading, **reading), None
-    if future is not None:
-        later = as_table(future, like=schema.future_reading, **for_future(reading))
+    table = as_table(file, like=schema.reading, **reading)
+    later = future and as_table(future, like=schema.future_reading, **for_future(reading))
+    samples = lab and as_table(lab, like=schema.lab_reading, **for_lab(reading))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as raised:
-        frame = forecaster.predict(table, later, lab=lab)
+        frame = forecaster.predict(table, later, lab=samples)
     for warning in raised:
         print(f"warning: {for_terminal(warning.message)}", file=sys.stderr)
     if out is None:

@@ -3,9 +3,19 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 Command = Callable[..., None]
+
+
+def option(kind: Any, panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
+    """An option of a group. It is None unless given, so that its default stays in the library."""
+    declared = typer.Option(
+        *names, help=help, metavar=metavar, show_default=False, rich_help_panel=panel
+    )
+    return Annotated[kind | None, declared]
 
 
 def option_group(parameter: str, options: dict[str, Any]) -> Callable[[Command], Command]:

@@ -4,11 +4,10 @@ import json
 import math
 import platform
 import warnings
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from cwt_ext import __version__
+from cwt_ext.cli.options import AsJson
 
 if TYPE_CHECKING:
     import torch
@@ -17,9 +16,7 @@ if TYPE_CHECKING:
 _SAMPLES = [(48, 32, 12, 64), (168, 64, 32, 256), (100, 64, 128, 768)]
 
 
-def info(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")] = False,
-) -> None:
+def info(as_json: AsJson = False) -> None:
     """Show versions, the instruction set, threads, and the backend that `auto` picks."""
     facts = _facts()
     if as_json:

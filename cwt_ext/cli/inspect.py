@@ -1,21 +1,15 @@
 """`cwt inspect`: how a file was read."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from cwt_ext.cli.options import File
+from cwt_ext.cli.options import AsJson, File
 from cwt_ext.cli.reading import with_reading_options
 from cwt_ext.cli.wording import for_terminal
 
 
 @with_reading_options
-def inspect(
-    file: File,
-    reading: dict[str, Any],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")] = False,
-) -> None:
+def inspect(file: File, reading: dict[str, Any], as_json: AsJson = False) -> None:
     """Show how a file is read: its times, columns, gaps, repairs and autocorrelation."""
     from cwt_ext.tables import as_table
     from cwt_ext.tables.summary import summarise

@@ -7,7 +7,8 @@ import typer
 
 from cwt_ext.cli.forecast import FLAGGED
 from cwt_ext.cli.options import AsJson, File, Lab, ModelFolder, Overwrite
-from cwt_ext.cli.reading import with_reading_options
+from cwt_ext.cli.reading import for_lab, with_reading_options
+from cwt_ext.errors import InputError
 
 
 @with_reading_options
@@ -27,7 +28,6 @@ def score(
 ) -> None:
     """Score the rows that a model has not seen, and say whether its error has drifted."""
     from cwt_ext.cli import display
-    from cwt_ext.errors import InputError
     from cwt_ext.forecast import Forecaster
     from cwt_ext.forecast.files import replacing
     from cwt_ext.forecast.pipeline import require_room_for_results, saved_metrics
@@ -41,8 +41,10 @@ def score(
             raise InputError(f"{report} already exists; choose another name, or add --overwrite")
         require_room_for_results(report.parent, overwrite, ())
     forecaster = Forecaster.load(folder)
-    table = as_table(file, like=forecaster.fitted.schema.reading, **reading)
-    scores = forecaster.score(table, reference=saved_metrics(folder, forecaster), lab=lab)
+    schema = forecaster.fitted.schema
+    table = as_table(file, like=schema.reading, **reading)
+    samples = lab and as_table(lab, like=schema.lab_reading, **for_lab(reading))
+    scores = forecaster.score(table, reference=saved_metrics(folder, forecaster), lab=samples)
     metrics = {"source": file.name, **scores, "notes": list(table.notes)}
     if as_json:
         display.show_json(metrics)
@@ -50,8 +52,9 @@ def score(
         display.show_new_scores(metrics)
     if report is not None:
         report.parent.mkdir(parents=True, exist_ok=True)
-        table = forecaster.with_targets(table, lab)
+        table = forecaster.with_targets(table, samples)
+        backtest = forecaster.backtest(table, lab=samples)
         with replacing(report) as path:
-            write_report(path, forecaster, table, forecaster.backtest(table, lab=lab), metrics, lab)
+            write_report(path, forecaster, table, backtest, metrics, samples)
     if strict and metrics["drift"]["drifted"]:
         raise typer.Exit(FLAGGED)

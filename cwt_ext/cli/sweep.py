@@ -1,19 +1,16 @@
 """`cwt sweep`."""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from cwt_ext.cli.compare import Bare, Seeds
-from cwt_ext.cli.groups import option_group
+from cwt_ext.cli.groups import option, option_group
 from cwt_ext.cli.options import File, Out, Overwrite, Target, with_roles, with_settings
 from cwt_ext.cli.reading import with_reading_options
 
 
 def _values(kind: Any, metavar: str, help: str) -> Any:
     panel = "Values to try (name any, and only those settings vary)"
-    option = typer.Option(metavar=metavar, help=help, show_default=False, rich_help_panel=panel)
-    return Annotated[kind | None, option]
+    return option(kind, panel, help, metavar=metavar)
 
 
 _TRIED = {

@@ -11,27 +11,12 @@ import pandas as pd
 import pytest
 from forecast_cases import plant, rmse
 
-from cwt_ext.cli import main, options
+from cwt_ext.cli import options
 from cwt_ext.forecast import Forecaster, InputError, Settings
 from cwt_ext.forecast.pipeline import run_into
 
 QUICK = "--window 12 --hidden 6 --members 2 --epochs 2"
 FIT = f"fit plant.csv --target y --out run {QUICK}"
-
-
-@pytest.fixture
-def cwt(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    plant().to_csv("plant.csv")
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output
-
-    return run
 
 
 def test_fit_then_forecast(cwt, tmp_path):

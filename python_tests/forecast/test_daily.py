@@ -13,7 +13,6 @@ import pandas as pd
 import pytest
 from forecast_cases import fleet, plant, rmse, small
 
-from cwt_ext.cli import main
 from cwt_ext.forecast import Forecaster, InputError, score
 from cwt_ext.forecast.evaluation.drift import drift
 from cwt_ext.forecast.report import write_report
@@ -117,33 +116,25 @@ def test_one_series_among_many_drifts_alone_but_not_by_a_spike(model, growth, na
 
 
 @pytest.mark.slow
-def test_the_commands(tmp_path, monkeypatch, capsys):
-    def cwt(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output.out if status != 1 else output.err
-
-    monkeypatch.chdir(tmp_path)
+def test_the_commands(cwt):
     GROWN[:700].to_csv("plant.csv")
     cwt("fit plant.csv --target y --model linear --window 12 --out run")
     saved = {path: path.read_bytes() for path in Path("run").iterdir()}
     fitted = json.loads(saved[Path("run/metrics.json")])
 
     GROWN.to_csv("plant.csv")
-    scores = json.loads(cwt("score run plant.csv --json --strict"))
+    scores = json.loads(cwt("score run plant.csv --json --strict").out)
     assert scores.keys() >= fitted.keys() and scores["points"] == 300
     assert scores["drift"]["targets"]["y"]["usual_rmse"] == fitted["rmse"]
 
     disturbed(300).to_csv("plant.csv")
-    assert "has drifted" in cwt("score run plant.csv --strict --report pages/today.html", 3)
+    assert "has drifted" in cwt("score run plant.csv --strict --report pages/today.html", 3).out
     assert "has drifted" in Path("pages/today.html").read_text(encoding="utf-8")
-    assert "--overwrite" in cwt("score run plant.csv --report pages/today.html", 1)
-    assert ".html" in cwt("score run plant.csv --report plant.csv --overwrite", 1)
+    assert "--overwrite" in cwt("score run plant.csv --report pages/today.html", 1).err
+    assert ".html" in cwt("score run plant.csv --report plant.csv --overwrite", 1).err
 
-    assert "2 steps" in cwt("explain run plant.csv")
-    assert "lead" in json.loads(cwt("explain run plant.csv --json"))["importance"]
+    assert "2 steps" in cwt("explain run plant.csv").out
+    assert "lead" in json.loads(cwt("explain run plant.csv --json").out)["importance"]
     assert {path: path.read_bytes() for path in Path("run").iterdir()} == saved
 
 
@@ -161,6 +152,15 @@ def test_with_lab_values_a_soft_sensor_must_beat_the_last_of_them(tmp_path):
     latest = model.predict(table, lab=lab)["forecast"].iloc[-1]
     said = re.search(r"latest estimate of y is (\S+)", (tmp_path / "page.html").read_text("utf-8"))
     assert float(said[1]) == pytest.approx(latest, abs=0.06)
+
+
+@pytest.mark.parametrize("command", ["forecast", "score"])
+def test_an_option_that_a_lab_file_asks_for_reaches_it(cwt, command):
+    small(horizon=0, model="linear").fit(GROWN[:700], "y").save("run")
+    GROWN.to_csv("plant.csv")
+    GROWN[["y"]][750:760].to_csv("lab.csv", date_format="%d/%m/%Y %H:%M")  # of 1 April
+    assert "--dayfirst" in cwt(f"{command} run plant.csv --lab lab.csv", 1).err
+    cwt(f"{command} run plant.csv --lab lab.csv --dayfirst")
 
 
 @pytest.mark.slow

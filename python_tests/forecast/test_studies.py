@@ -9,28 +9,12 @@ import pandas as pd
 import pytest
 from forecast_cases import SMALL, plant, rmse, small
 
-from cwt_ext.cli import main
 from cwt_ext.forecast import Forecaster, InputError, score
 from cwt_ext.forecast.models import MODELS
 from cwt_ext.forecast.studies import Comparison, Sweep
 
 TINY = SMALL | {"window": 6, "epochs": 1}
 TASK = "plant.csv --target y --out run --window 6 --hidden 6 --members 2 --epochs 1"
-
-
-@pytest.fixture
-def cwt(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    plant(300).to_csv("plant.csv")
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output.out + output.err
-
-    return run
 
 
 @pytest.fixture
@@ -170,7 +154,8 @@ def test_a_sweep_refuses_what_it_cannot_do(options, cause):
 
 @pytest.mark.slow
 def test_compare_command(cwt, tmp_path):
-    output = cwt(f"compare {TASK} --seeds 2")
+    plant(300).to_csv("plant.csv")
+    output = "".join(cwt(f"compare {TASK} --seeds 2"))
     runs = pd.read_csv("run/compare.csv")
     assert list(runs.columns[:7]) == ["model", "seed", "rmse", "mae", "mape", "r2", "seconds"]
     assert set(runs["model"]) == set(MODELS)
@@ -182,18 +167,19 @@ def test_compare_command(cwt, tmp_path):
     assert "<svg" in page
 
     written = (tmp_path / "run/compare.csv").read_bytes()
-    assert "done earlier" in cwt(f"compare {TASK} --seeds 2")
-    assert "--overwrite" in cwt(f"compare {TASK} --models ridge", status=1)
+    assert "done earlier" in cwt(f"compare {TASK} --seeds 2").err
+    assert "--overwrite" in cwt(f"compare {TASK} --models ridge", status=1).err
     assert (tmp_path / "run/compare.csv").read_bytes() == written
     cwt(f"compare {TASK} --models ridge,svr --model linear --overwrite")
     assert list(pd.read_csv("run/compare.csv")["model"][:3]) == ["ridge", "svr", "linear"]
-    assert "no model 'gru'" in cwt(f"compare {TASK} --model gru", status=1)
+    assert "no model 'gru'" in cwt(f"compare {TASK} --model gru", status=1).err
 
 
 @pytest.mark.slow
 def test_sweep_command(cwt, tmp_path):
     tried = "--windows 3,5000 --period-set 1 --period-set 1,3 --dormancies reset,hold"
-    output = cwt(f"sweep {TASK} {tried} --seeds 2")
+    plant(300).to_csv("plant.csv")
+    output = "".join(cwt(f"sweep {TASK} {tried} --seeds 2"))
     runs = pd.read_csv("run/sweep.csv", dtype={"value": str})
     assert list(runs["value"][::2]) == ["3", "1", "1,3 reset", "1,3 hold"]
     assert list(runs["window"][::2]) == [3, 6, 6, 6]
@@ -211,7 +197,7 @@ def test_attention_command(cwt, tmp_path):
     assert weights.shape == (40, 6)
     assert ((weights > 0) & (weights < 1)).all(axis=None)
     assert (tmp_path / "seen/attention.png").read_bytes().startswith(b"\x89PNG")
-    assert "--overwrite" in cwt("attention model plant.csv --out seen", status=1)
+    assert "--overwrite" in cwt("attention model plant.csv --out seen", status=1).err
 
 
 @pytest.mark.slow
