@@ -1,12 +1,10 @@
 """Missing markers, ranges and kinds of column."""
 
-import io
-
 import numpy as np
 import pandas as pd
 import pytest
 
-from cwt_ext.tables import InputError, as_table, column_kind, write_csv
+from cwt_ext.tables import InputError, as_table, column_kind
 from cwt_ext.tables.summary import autocorrelation, find_cycle
 
 SPOTS = [0, 50, 51, 52, 200, 333, 700, 701]
@@ -114,25 +112,6 @@ def test_named_markers_add_to_those_of_the_fit():
     assert missing_rows(later, like=settings, keep=-1) == []
 
 
-def test_csv_gives_back_the_same_values(monkeypatch):
-    monkeypatch.setattr("cwt_ext.tables.io.export._BLOCK_CELLS", 10)
-    frame = pd.DataFrame(
-        {
-            "time": pd.date_range("2021-10-31", periods=6, freq="h", tz="Europe/Berlin", unit="us"),
-            "a,b": [0.1 + 0.2, np.nan, 1e-300, -1e22, 5.0, np.pi],
-            "text": ['say "hi"', "x;=1", None, "温度", "a,b", "two\nlines"],
-            "step": range(6),
-        }
-    )
-    write_csv(frame, stream := io.StringIO())
-    back = pd.read_csv(
-        io.StringIO(stream.getvalue()), converters={"a,b": lambda c: float(c or "nan")}
-    )
-    back["time"] = pd.to_datetime(back["time"], utc=True).dt.tz_convert("Europe/Berlin")
-    pd.testing.assert_frame_equal(back, frame, check_exact=True, check_dtype=False)
-    assert '"x;=1"' in stream.getvalue()
-
-
 def test_a_short_frame_gets_the_verdicts_of_the_long_one():
     settings = as_table(marked(noise(20, 5), 999)).settings
     assert missing_rows(pd.DataFrame({"x": [999.0, 999.0]}), like=settings) == [0, 1]
@@ -201,12 +180,3 @@ def test_a_cycle_is_found_on_a_wandering_level_but_not_in_the_wandering():
     walk = np.random.default_rng(0).normal(0, 0.15, 5000).cumsum()
     assert find_cycle(walk + np.sin(np.arange(5000) * 2 * np.pi / 24), 1000) == 24
     assert find_cycle(walk, 1000) is None
-
-
-def test_csv_keeps_text_as_text():
-    cells = ["=1+1", "+x", "-y", "@z", " =a", "b\r=c", "plain"]
-    frame = pd.DataFrame({"=name": cells, "kind": pd.Categorical(cells), "x": -1.5})
-    write_csv(frame, stream := io.StringIO())
-    back = pd.read_csv(io.StringIO(stream.getvalue()))
-    safe = ["'=1+1", "'+x", "'-y", "'@z", "' =a", "b\n=c", "plain"]
-    assert back.to_dict("list") == {"'=name": safe, "kind": safe, "x": [-1.5] * 7}

@@ -1,7 +1,7 @@
 """Time each command and call of the forecaster on simulated files of 20 columns.
 
-    python bench/tables.py --rows 1000 10000 100000 1000000
-    python bench/tables.py --reading --rows 1000 100000 1000000
+    python bench/commands.py --rows 1000 10000 100000 1000000
+    python bench/commands.py --reading --rows 1000 100000 1000000
 
 A command runs in a new process with default settings, so its time includes the imports.
 """
@@ -107,8 +107,9 @@ def main() -> None:
             if options.reading:
                 in_new_process(time_reading, path)
                 continue
-            time_command("fit", path, "--target", "x0", "--out", folder)
-            time_command("forecast", folder, path)
+            time_command("fit", path, "--target", "x0", "--out", folder, "--no-update")
+            for command in ("forecast", "score", "explain", "update"):
+                time_command(command, folder, path)
             in_new_process(time_calls, path, folder)
 
 
