@@ -1,5 +1,6 @@
 """What a fit leaves behind, and its saved form."""
 
+import json
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -70,13 +71,14 @@ class Fitted:
         for name, kind in _SUMMARY.items():
             _require(conforms(summary[name], kind), f"{name} has another type")
         for cutoff in (seen, trained):
-            for time in (cutoff.until or 0, *cutoff.ends.values()):
-                pd.Timestamp(time)
+            for time in {cutoff.until, *cutoff.ends.values()} - {None}:
+                _require(pd.notna(pd.Timestamp(str(time))), "a cutoff is no time")
         _require_sizes(schema, calibration, settings)
 
         model = model_class(settings.model)(settings, schema.layout)
         model.history = history
         model.restore(section("model."), saved["choices"])
+        json.dumps(model.choices, allow_nan=False)
         return cls(schema, model, calibration, seen, trained, dict(saved["summary"]))
 
 

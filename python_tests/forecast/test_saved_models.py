@@ -198,6 +198,7 @@ def test_parts_that_do_not_fit_are_refused_even_with_a_right_checksum(folder):
         ("grid", "weekmask", "0000000"),
         ("schema", "marks_series", 9),
         ("schema", "season", 10**400),
+        ("seen", "until", ""),
         ("summary", "validation_rmse", "low"),
         ("settings", "lr", -1),
     ],

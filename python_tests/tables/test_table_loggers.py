@@ -43,6 +43,11 @@ def test_signals_with_their_own_time_columns_must_line_up(read):
     assert len(read(frame.to_csv(index=False), time="A time")) == 40
 
 
+def test_a_column_of_each_row_s_day_is_no_signal_s_time(read):
+    frame = pd.DataFrame({"time": HOURS, "A": np.arange(40.0), "day": HOURS.date, "B": 1.5})
+    assert list(read(frame.to_csv(index=False))) == ["A", "B"]
+
+
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_a_line_that_the_logger_is_still_writing_is_left_out(read, separator):
     text = pd.DataFrame({"temp": 1034.5, "fan": 7.5}, HOURS).to_csv(sep=separator).rstrip()

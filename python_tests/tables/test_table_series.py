@@ -112,6 +112,14 @@ def test_a_sum_that_lacks_readings_is_missing(step, zone, period, blank, lost):
     assert zeros.unfinished == table.unfinished
 
 
+def test_absent_zeros_stop_at_the_last_time_where_series_have_other_weekdays():
+    mondays, fridays = (pd.date_range("2024-01", "2024-02", freq=f"W-{d}") for d in ("MON", "FRI"))
+    sales = pd.DataFrame({"date": [*mondays, *fridays[:2]], "shop": [*"aaaaabb"], "sold": 2.5})
+    table = as_table(sales, series="shop", absent="zero")
+    assert list(table.frame.index) == [*mondays, *fridays]
+    assert as_table(table.frame).frame.equals(table.frame)
+
+
 def test_with_absent_zeros_every_series_ends_with_the_table():
     sales = SALES[(SALES["item"] == "tea") | (SALES["date"] < DAYS[20])]
     options = {"series": ["store", "item"], "resample": "1MS", "aggregate": "sum", "absent": "zero"}

@@ -48,7 +48,7 @@ class RidgeChoice(NamedTuple):
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         features = sum(Features[name.upper()].value for name in saved["features"])
-        return cls(Features(features), saved["penalty"])
+        return cls(Features(features), float(saved["penalty"]))
 
 
 class RidgeStage(nn.Module):

@@ -124,7 +124,7 @@ def _place(draft: Draft, spec: Spec) -> np.ndarray | None:
     """Make the grid's times and spans, and give each row's place; None if they are in place."""
     times, grid, resampling = draft.times, spec.grid or Grid(), _resamples(draft, spec)
     ticks, zeros, parts = grid.ticks(times), spec.absent == "zero", [*draft.spans.values()]
-    on_step, last = np.diff(ticks) == grid.stride, ticks.max()
+    on_step, last = np.diff(ticks) == grid.stride, ticks.max()  # zeros reach up to the last time
     on_step[[part.start - 1 for part in parts[1:]]] = True
     if spec.purpose == "samples" or (on_step.all() and not (resampling or (zeros and parts[1:]))):
         return None
@@ -135,7 +135,7 @@ def _place(draft: Draft, spec: Spec) -> np.ndarray | None:
     size = moved = holidays = 0
     for name, part in draft.spans.items():
         phase = _bin_phase(grid, times[0]) if resampling else _phase(ticks[part], grid)
-        own = np.append(ticks[part], last) if zeros else ticks[part]  # zeros reach the last time
+        own = np.append(ticks[part], last - (last - phase) % grid.stride) if zeros else ticks[part]
         slots, late = np.divmod(own - phase, grid.stride)
         if not resampling:
             slots += late > _LATE * grid.stride

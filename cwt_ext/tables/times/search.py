@@ -302,8 +302,8 @@ def _check_shared_times(columns: Columns, others: list[str], spec: Spec) -> None
     if len(columns) >= 2 * len(starts) and list(columns)[:: len(columns) // len(starts)] == starts:
         wall = pd.Series(stamps_of(some := _some_rows(columns, starts, 20, 100), spec)[0])
         for name in (name for name in others if _holds_dates(some[name])):
-            theirs = stamps_of(some, replace(spec, time_roles={name: "date"}))[0]
-            if ((wall - theirs).abs() > wall.diff().abs().median()).mean() > 0.1:
+            theirs = pd.Series(stamps_of(some, replace(spec, time_roles={name: "date"}))[0])
+            if ((wall - theirs.drop_duplicates()).abs() > wall.diff().abs().median()).mean() > 0.1:
                 raise InputError(
                     f"Each signal seems to have its own times: {name!r} differs from the first. "
                     "Export them at shared times, or name the one that holds for all with `time`."
