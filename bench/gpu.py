@@ -24,10 +24,10 @@ import torch
 from torch import Tensor, nn
 from workloads import CLOCKWORKS, SHAPES, Clockwork
 
-from cwt_ext import CWTLSTM
+import cwt_ext
 from cwt_ext.backends import autotune
 from cwt_ext.backends.native import cuda
-from cwt_ext.backends.types import Call
+from cwt_ext.backends.types import Call, LayerConfig
 
 TURNS, BURST_SECONDS = 5, 0.01
 CASE_SECONDS = 60  # after which a case is taken to hang
@@ -43,6 +43,7 @@ class Case(NamedTuple):
     clockwork: Clockwork
     shape: tuple[int, ...]  # steps, batch, inputs, units
     threads: int = 0  # on the CPU, if not zero
+    cell: str = "LSTM"
 
 
 def cases(modes: list, dtypes: list, clockworks: list, shapes: list) -> list[Case]:
@@ -60,6 +61,7 @@ TABLES = {
     "shapes": cases(["training"], USUAL, CLOCKWORKS, [s for s in OTHERS if s not in MAIN]),
     "bfloat16": cases(["training"], ["bfloat16"], RESET, MAIN),
     "inference": cases(["inference"], USUAL, RESET, MAIN),
+    "gru": [case._replace(cell="GRU") for case in cases(["training"], USUAL, RESET[:1], MAIN)],
     "graph": cases(["graph"], USUAL, RESET, MAIN[:3]),
     "profile": cases(["profile"], USUAL, RESET[1:], [MAIN[0], MAIN[-1]]),
     "cpu": [
@@ -76,10 +78,15 @@ def contenders(case: Case, device: torch.device) -> dict[str, Step]:
     training = case.mode != "inference"
     input = torch.randn(steps, batch, inputs, **like, requires_grad=training)
     grad_output = torch.randn(steps, batch, units, **like) / 16
-    theirs = nn.LSTM(inputs, units, **like)
+    theirs = getattr(nn, case.cell)(inputs, units, **like)
     periods, dormant = case.clockwork.periods, case.clockwork.dormant
-    ours = CWTLSTM(inputs, units, periods=periods, dormant=dormant, **like)
-    call = Call(ours.design, input, None, None, None, [*ours.parameters()], 0)
+    if case.cell == "LSTM":
+        ours = cwt_ext.CWTLSTM(inputs, units, periods=periods, dormant=dormant, **like)
+        config = ours.design
+    else:
+        ours = cwt_ext.GRU(inputs, units, **like)
+        config = LayerConfig("gru", periods, (units,), True, True, 1)
+    call = Call(config, input, None, None, None, [*ours.parameters()], 0)
 
     def step_of(layer: nn.Module, run: Callable[[], Any]) -> Step:
         leaves = [input, *layer.parameters()]
@@ -93,7 +100,7 @@ def contenders(case: Case, device: torch.device) -> dict[str, Step]:
     found = {"torch": step_of(theirs, lambda: theirs(input))}
     found["auto"] = step_of(ours, lambda: ours(input))
     if not case.threads:  # these go without the module's few microseconds
-        on_tensor_cores = "mma" in cuda.kernels().methods(ours.design, like["dtype"], device)
+        on_tensor_cores = "mma" in cuda.kernels().methods(config, like["dtype"], device)
         for path in ("stock", "padded", "plain", "mma")[: 3 + on_tensor_cores]:
             found[path] = step_of(ours, lambda path=path: autotune.run(path, call))
     return found
@@ -188,7 +195,8 @@ def rows_of(todo: list[Case], seconds: float, work: Callable = in_a_worker) -> I
 
 def group_of(row: Row) -> str:
     place = f"{row['threads']} threads" if row["threads"] else row["dtype"]
-    return f"{row['mode']:10}{place:11}{row['clockwork']:19}"
+    layer = row["clockwork"] if row["cell"] == "LSTM" else row["cell"]
+    return f"{row['mode']:10}{place:11}{layer:19}"
 
 
 def line_of(row: Row) -> str:

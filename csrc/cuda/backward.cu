@@ -14,6 +14,8 @@ struct GradOutputs {
   // The gradient of a visit's h from all but the band's own recurrence, for a lane's four units.
   CWT_DEVICE Quad<T> collect(const Layout<T>& layout, const BandPlan& band,
                              const Timeline<T>& timeline, int64_t visit, int lane) const {
+    const UnitMap units = layout.units(band);
+    const int first_output = band.direction * layout.hidden;
     Quad<T> total = {};
     const auto add = [&](auto load) {
       Quad<T> values = {};
@@ -26,12 +28,12 @@ struct GradOutputs {
     const int64_t begin = visit == timeline.kInitial ? -1 : timeline.step(visit);
     const int64_t end = band.recurrent() ? smaller(timeline.step(visit + 1), steps) : begin + 1;
     if (end == steps) {
-      add([&](int own) { return h_n.load(band.direction, row, layout.unit(band, own)); });
+      add([&](int own) { return h_n.load(band.direction, row, units(own)); });
     }
 #pragma unroll 1
     for (int64_t step = begin < 0 ? 0 : begin; output.given() && step < end; ++step) {
       const int64_t outer = timeline.outer(step);
-      add([&](int own) { return output.load(outer, row, layout.output_column(band, own)); });
+      add([&](int own) { return output.load(outer, row, first_output + units(own)); });
     }
 
 #pragma unroll 1
@@ -187,9 +189,10 @@ struct StoreStateGradient {
       const int unit = layout.unit(band, own);
       const T carried =
           band.recurrent() ? Cells<T>(layout, band).d_h(place.row - layout.batch, own) : 0;
-      h0.store(band.direction, place.row, unit, dh.at[i] + carried);
-      c0.store(band.direction, place.row, unit,
-               reads_c0 ? Carry<T>(layout, band, place.row, own).d_c() : 0);
+      const T dc = reads_c0 ? Carry<T>(layout, band, place.row, own).d_c() : 0;
+      h0.store(band.direction, place.row, unit,
+               dh.at[i] + carried + (layout.cell == Cell::kGru ? dc : 0));
+      c0.store(band.direction, place.row, unit, dc);
     });
   }
 };
@@ -199,38 +202,47 @@ template <class T>
 struct StoreWeightGradients {
   LayerWeights<T> gradients;
 
-  static CWT_INLINE int columns(const Layout<T>& layout) {
-    return layout.inputs + 1 + layout.hidden;
+  static CWT_INLINE int lanes(const Layout<T>& layout, const BandPlan& band) {
+    // Partial products make each entry a long chain of loads.
+    return band.d_weight_parts > 1 ? round_up(layout.inputs + layout.hidden + 1, kWarp)
+                                   : row_lanes(layout.inputs + layout.hidden);
   }
 
   CWT_INLINE int64_t count(const Layout<T>& layout, const BandPlan& band) const {
-    return gradients.of[0].hidden.given() ? int64_t{layout.sums(band)} * columns(layout) : 0;
+    return gradients.of[0].hidden.given() ? int64_t{layout.sums(band)} * lanes(layout, band) : 0;
   }
 
   CWT_DEVICE void operator()(const Layout<T>& layout, const BandPlan& band, int64_t index) const {
     const int64_t sums = layout.sums(band);
-    const Place place(index, sums, columns(layout));
-    const auto total = [&](int column) {
-      return sum_parts(layout.scratch + band.d_weights + place.row * band.width + column,
-                       column < band.width ? band.d_weight_parts : 0, sums * band.width);
-    };
-    const int row = layout.weight_row(band, static_cast<int>(place.row));
+    const int lanes = this->lanes(layout, band), width = band.width, parts = band.d_weight_parts;
+    const Place place(index, sums, lanes);
+    const T* const row = layout.scratch + band.d_weights + place.row * width;
+    const WeightRows rows = layout.weight_rows(band, static_cast<int>(place.row));
     const auto& own = gradients.of[band.direction];
-    if (place.column < layout.inputs) {
-      own.input.store(0, row, place.column, total(band.input_column + place.column));
-    } else if (place.column == layout.inputs) {
-      const T bias = total(band.input_column + place.column);
-      own.input_bias.store(0, 0, row, bias);
-      own.hidden_bias.store(0, 0, row, bias);
-    } else {
-      int other = band.direction, unit = place.column - layout.inputs - 1;
+    // Each run of columns starts at the lane where the last one ended.
+    int lane = place.column;
+    const auto spread = [&](int first, int columns, auto store) {
+      const auto total = [&](int column) {
+        return sum_parts(row + first + column, first + column < width ? parts : 0, sums * width);
+      };
+      copy_row<T>(lane, lanes, columns, total, store);
+      lane -= columns % lanes;
+      if (lane < 0) lane += lanes;
+    };
+    spread(band.input_column, layout.inputs + 1, [&](int column, T value) {
+      const bool bias = column == layout.inputs;
+      if (bias && rows.hidden != rows.kNone) own.hidden_bias.store(0, 0, rows.hidden, value);
+      if (rows.input == rows.kNone) return;
+      bias ? own.input_bias.store(0, 0, rows.input, value)
+           : own.input.store(0, rows.input, column, value);
+    });
+    if (rows.hidden == rows.kNone) return;
 #pragma unroll 1
-      for (; unit >= layout.band(other).units; other += layout.directions) {
-        unit -= layout.band(other).units;
-      }
+    for (int other = band.direction; other < layout.band_count; other += layout.directions) {
       const BandPlan& source = layout.band(other);
-      own.hidden.store(0, row, layout.unit(source, unit),
-                       other <= band.index ? total(band.column_of(source) + unit) : 0);
+      const UnitMap units = layout.units(source);
+      spread(other <= band.index ? band.column_of(source) : width, source.units,
+             [&](int unit, T value) { own.hidden.store(0, rows.hidden, units(unit), value); });
     }
   }
 };

@@ -14,6 +14,7 @@ namespace cwt::cuda {
 // A block of this size can give each thread all 255 registers.
 constexpr int kMaxThreads = 256;
 constexpr int kWarp = 32;
+constexpr int kPortableClusterBlocks = 8, kMaxClusterBlocks = 16;
 
 template <class Integer>
 CWT_INLINE Integer ceil_div(Integer count, int size) {
@@ -38,7 +39,7 @@ struct Device {
   int processors = 0;
   int shared_bytes = 0;  // that one block can opt in to
   int architecture = 0;  // that the loaded kernels were compiled for, such as 80
-  int clusters = 0;      // whether it can launch them
+  int resident_clusters[kMaxClusterBlocks + 1] = {};  // of each size, at one time
 
   // Throws if the device cannot run this build's kernels.
   explicit Device(int index);
@@ -49,6 +50,38 @@ struct Launch {
   int threads = kMaxThreads;
   size_t shared_bytes = 0;
   int cluster = 1;  // blocks
+};
+
+// Also lets the kernel have what the launch asks for.
+class LaunchConfig : public cudaLaunchConfig_t {
+ public:
+  template <class Kernel>
+  LaunchConfig(Kernel* kernel, const Launch& shape, const Device& device, cudaStream_t on)
+      : cudaLaunchConfig_t{} {
+    if (shape.shared_bytes > 48 * 1024) {
+      // Always the maximum, so that no host thread lowers it under another's launch.
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 device.shared_bytes),
+            "reserve shared memory");
+    }
+    if (shape.cluster > kPortableClusterBlocks) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+            "allow large clusters");
+    }
+    cluster_.id = cudaLaunchAttributeClusterDimension;
+    cluster_.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    gridDim = shape.grid;
+    blockDim = dim3(shape.threads);
+    dynamicSmemBytes = shape.shared_bytes;
+    stream = on;
+    attrs = &cluster_;
+    numAttrs = shape.cluster > 1;
+  }
+
+  LaunchConfig(const LaunchConfig&) = delete;
+
+ private:
+  cudaLaunchAttribute cluster_ = {};
 };
 
 // The caller restores the current device afterwards, through torch.
@@ -65,22 +98,7 @@ class Stream {
   void launch(void (*kernel)(Arguments...), const Launch& shape,
               const Arguments&... arguments) const {
     static_assert((sizeof(Arguments) + ...) <= 4000, "a kernel takes at most 4 KB of arguments");
-    if (shape.shared_bytes > 48 * 1024) {
-      // Always the maximum, so that no host thread lowers it under another's launch.
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 device.shared_bytes),
-            "reserve shared memory");
-    }
-    cudaLaunchAttribute cluster = {};
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-    cudaLaunchConfig_t config = {};
-    config.gridDim = shape.grid;
-    config.blockDim = dim3(shape.threads);
-    config.dynamicSmemBytes = shape.shared_bytes;
-    config.stream = stream_;
-    config.attrs = &cluster;
-    config.numAttrs = shape.cluster > 1;
+    const LaunchConfig config(kernel, shape, device, stream_);
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
   }
 

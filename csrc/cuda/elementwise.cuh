@@ -26,6 +26,11 @@ struct Place {
 // the schedule's divisions, keeps four loads in flight, and leaves a warp's accesses adjacent.
 CWT_INLINE int lanes_for(int columns) { return ceil_div(columns, 4); }
 
+// A job that can go round a row again gives a long one to a warp.
+CWT_INLINE int row_lanes(int columns) {
+  return lanes_for(columns < 4 * kWarp ? columns : 4 * kWarp);
+}
+
 template <class Visit>
 CWT_DEVICE void each_of_four(int lane, int lanes, int columns, Visit visit) {
 #pragma unroll

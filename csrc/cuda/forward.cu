@@ -25,7 +25,8 @@ struct LoadInitialState {
     const T h = state.h.load(band.direction, place.row, unit);
     Cells<T>(layout, band).h(place.row - layout.batch, own) = h;
     const Carry<T> carry(layout, band, place.row, own);
-    carry.first_c() = carry.last_c() = state.c.load(band.direction, place.row, unit);
+    carry.first_c() = carry.last_c() =
+        layout.cell == Cell::kGru ? h : state.c.load(band.direction, place.row, unit);
     if (band.method == Method::kStepwise) {
       layout.operands().store(band.step_inputs + place.row * padded(band.units) + own, h);
     }
@@ -85,10 +86,9 @@ struct FireInEpilogue {
     const BandPlan& band = layout.band(index);
     if (band.recurrent()) return;
     const int firing =
-        layout.packed
-            ? layout.last_where(static_cast<int>(band.firings),
-                                [&](int each) { return layout.first_row(band, each) <= row; })
-            : row / static_cast<int>(layout.batch);
+        layout.packed ? last_where(static_cast<int>(band.firings),
+                                   [&](int each) { return layout.first_row(band, each) <= row; })
+                      : row / static_cast<int>(layout.batch);
     const Timeline<T> timeline(layout, band, row - layout.first_row(band, firing));
     const int end = static_cast<int>(smaller((column + 4) / layout.gates, band.units));
     fire_parallel(layout, band, timeline, timeline.firing(firing), {column / layout.gates, end}, 1);
@@ -142,21 +142,20 @@ struct StoreOutput {
   Tensor<T> output;
 
   CWT_INLINE int64_t count(const Layout<T>& layout, const BandPlan& band) const {
-    return band.steps * layout.batch * lanes_for(band.units);
+    return band.steps * layout.batch * row_lanes(band.units);
   }
 
   CWT_DEVICE void operator()(const Layout<T>& layout, const BandPlan& band, int64_t index) const {
-    const int lanes = lanes_for(band.units);
+    const int lanes = row_lanes(band.units), first = band.direction * layout.hidden;
     const Place place(index, layout.batch, lanes);
     const Timeline<T> timeline(layout, band, place.row);
     if (place.outer >= timeline.schedule.steps) return;
+    const UnitMap units = layout.units(band);
     const T* h = timeline.h_after(place.outer);
     const int64_t outer = timeline.outer(place.outer);
     copy_row<T>(
         place.column, lanes, band.units, [&](int own) { return h ? h[own] : 0; },
-        [&](int own, T value) {
-          output.store(outer, place.row, layout.output_column(band, own), value);
-        });
+        [&](int own, T value) { output.store(outer, place.row, first + units(own), value); });
   }
 };
 

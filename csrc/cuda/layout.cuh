@@ -70,6 +70,44 @@ struct UnitSegment {
   int offset, unit;
 };
 
+// The last index below `count` where a condition holds. It holds for zero, and then stops once.
+template <class Condition>
+CWT_DEVICE int last_where(int count, Condition holds) {
+  int low = 0;
+#pragma unroll 1
+  while (count - low > 1) {
+    const int middle = low + (count - low) / 2;
+    (holds(middle) ? low : count) = middle;
+  }
+  return low;
+}
+
+// Gives the column of a band's unit in the caller's states. Few bands have a third segment, so the
+// first and the last are kept at hand.
+class UnitMap {
+ public:
+  CWT_DEVICE UnitMap(const UnitSegment* segments, int count)
+      : segments_(segments), count_(count), first_(segments[0]), last_(segments[count - 1]) {}
+
+  CWT_DEVICE int operator()(int own) const {
+    UnitSegment segment = own < last_.offset ? first_ : last_;
+    if (count_ > 2) {
+      segment = segments_[last_where(count_, [&](int i) { return segments_[i].offset <= own; })];
+    }
+    return segment.unit + own - segment.offset;
+  }
+
+ private:
+  const UnitSegment* segments_;
+  int count_;
+  UnitSegment first_, last_;
+};
+
+struct WeightRows {
+  static constexpr int kNone = -1;  // the sum's weights are zero
+  int input, hidden;
+};
+
 struct Span {
   int begin, end;
 };
@@ -100,7 +138,7 @@ struct Layout {
     return reinterpret_cast<const BandPlan*>(table())[index];
   }
 
-  CWT_INLINE bool lstm() const { return cell == Cell::kLstm; }
+  CWT_INLINE bool gated() const { return is_gated(cell); }
   CWT_INLINE int sums(const BandPlan& band) const { return gates * band.units; }
   CWT_INLINE Array<T> operands() const { return {scratch, dtype}; }
   CWT_DEVICE int64_t length(int64_t row) const { return packed ? table()[lengths + row] : steps; }
@@ -114,34 +152,19 @@ struct Layout {
     return band.first_rows < 0 ? firing * batch : table()[band.first_rows + firing];
   }
 
-  // The column of a band's unit in the caller's states.
-  CWT_DEVICE int unit(const BandPlan& band, int own) const {
-    const auto* segment = reinterpret_cast<const UnitSegment*>(table() + segments);
-    segment += band.first_segment + last_where(band.segments, [&](int index) {
-                 return segment[band.first_segment + index].offset <= own;
-               });
-    return segment->unit + own - segment->offset;
+  CWT_DEVICE UnitMap units(const BandPlan& band) const {
+    return {reinterpret_cast<const UnitSegment*>(table() + segments) + band.first_segment,
+            band.segments};
   }
 
-  CWT_DEVICE int output_column(const BandPlan& band, int own) const {
-    return band.direction * hidden + unit(band, own);
-  }
+  CWT_DEVICE int unit(const BandPlan& band, int own) const { return units(band)(own); }
 
-  // The row of the caller's weights behind one of a band's sums.
-  CWT_DEVICE int weight_row(const BandPlan& band, int sum) const {
-    return lstm() ? sum % 4 * hidden + unit(band, sum / 4) : unit(band, sum);
-  }
-
-  // The last index below `count` where a condition holds. It holds for zero, and then stops once.
-  template <class Condition>
-  static CWT_DEVICE int last_where(int count, Condition holds) {
-    int low = 0;
-#pragma unroll 1
-    while (count - low > 1) {
-      const int middle = low + (count - low) / 2;
-      (holds(middle) ? low : count) = middle;
-    }
-    return low;
+  // The rows of the caller's two matrices behind one of a band's sums.
+  CWT_DEVICE WeightRows weight_rows(const BandPlan& band, int sum) const {
+    const int gate = gated() ? sum % 4 : 0, own = unit(band, gated() ? sum / 4 : sum);
+    if (cell != Cell::kGru || gate < 2) return {gate * hidden + own, gate * hidden + own};
+    const int candidate = 2 * hidden + own;
+    return {gate == 2 ? candidate : WeightRows::kNone, gate == 3 ? candidate : WeightRows::kNone};
   }
 };
 

@@ -17,6 +17,11 @@ struct alignas(kFragmentBytes) Fragment {
   uint32_t word[4];
 };
 
+CWT_DEVICE Fragment as_words(const Quad<float>& values) {
+  return {{__float_as_uint(values.at[0]), __float_as_uint(values.at[1]),
+           __float_as_uint(values.at[2]), __float_as_uint(values.at[3])}};
+}
+
 // Where a word of a tile's A fragments belongs. Fragment f is for instruction f / 2 of the two,
 // and for runs 2 (f % 2) and 2 (f % 2) + 1 of the warp's outputs.
 struct FragmentWord {

@@ -1,17 +1,10 @@
-// An LSTM's time loop on tensor cores, in one block or in a cluster; see mma_tiling.h.
-//
-// A block may write to another's shared memory only while that block runs, so a cluster meets
-// before the first such write and after the last. Arriving waits for earlier stores to complete,
-// so those to global memory go just after it where they can.
-#include "cuda/mma.cuh"
+// The time loop of an LSTM or a GRU on tensor cores, in one block or a cluster; see mma_tiling.h.
+#include "cuda/mailbox.cuh"
+#include "cuda/multiplier.cuh"
 #include "cuda/time_loop.cuh"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-// Kernels with clusters are left empty for these GPUs, but their text must still compile.
-#define __cluster_barrier_arrive() ((void)0)
-#define __cluster_barrier_wait() ((void)0)
-#define __cluster_map_shared_rank(pointer, rank) (pointer)
-#pragma nv_diag_suppress declared_but_not_referenced  // before 8.0, all of them are empty
+#pragma nv_diag_suppress declared_but_not_referenced  // kernels that a GPU cannot run are empty
 #endif
 
 namespace cwt::cuda {
@@ -23,59 +16,50 @@ constexpr int kArchitecture = __CUDA_ARCH__ / 10;
 constexpr int kArchitecture = 90;
 #endif
 
-template <bool kCluster>
-constexpr bool kCompiled = kArchitecture >= (kCluster ? 90 : 80);
-
-template <bool kCluster>
-constexpr int kThreads = (kCluster ? kClusterBlock : kLoneBlock).max_units / kWarpUnits * kWarp;
-
-template <bool kCluster>
-constexpr int kRegisterTiles = (kCluster ? kClusterBlock : kLoneBlock).register_tiles;
-
-struct alignas(8) Pair {
-  float of_row[2];
+// A lone block's stand-in for the Mailbox.
+struct NoMailbox {
+  CWT_DEVICE NoMailbox(void*, int) {}
 };
 
-// A thread's outputs: [run / 2][2 (run % 2) + row], as the instruction leaves them.
-struct Sums {
-  float values[2][4];
+template <Block kBlock>
+using MailboxOf = std::conditional_t<in_cluster(kBlock), Mailbox, NoMailbox>;
 
-  CWT_DEVICE float& at(int run, int row) { return values[run / 2][run % 2 * 2 + row]; }
-};
+// The unit, and the adjacent batch rows, that a thread runs the cell for.
+template <Block kBlock>
+struct ThreadCells {
+  static constexpr int kRows = thread_rows(kBlock);
 
-template <class Item>
-CWT_DEVICE Item* shared_at(int bytes) {
-  return reinterpret_cast<Item*>(static_cast<char*>(shared_memory()) + bytes);
-}
-
-// The unit, and the two batch rows, that a thread runs the cell for.
-template <bool kCluster>
-struct WarpSeat {
   int lane, warp, block, first_row;  // the first row is the block's
   int block_unit, unit, block_row, row;
-  int firings[2];
-  bool taken[2];
+  int firings[kRows];
+  bool taken[kRows];
 
-  CWT_DEVICE explicit WarpSeat(const Loop<float>& loop) {
+  CWT_DEVICE ThreadCells(const Loop<float>& loop, Pass pass) {
     const MmaTiling& tiling = loop.bands[0].mma;
+    const unsigned blocks = in_cluster(kBlock) ? tiling.blocks : 1;
     lane = threadIdx.x % kWarp;
     warp = threadIdx.x / kWarp;
-    block = kCluster ? blockIdx.x % tiling.blocks : 0;
-    first_row = (kCluster ? blockIdx.x / tiling.blocks : blockIdx.x) * kMmaRows;
-    block_unit = warp * kWarpUnits + lane / 4;
+    block = blockIdx.x % blocks;
+    first_row = blockIdx.x / blocks * kMmaRows;
+    if (pass == Pass::kForward) {  // where the product leaves the sums
+      constexpr int kSlices = slices(kBlock, Pass::kForward);
+      block_unit = warp / kSlices * kWarpUnits + lane / 4;
+      block_row = lane % 4 * 2 + warp % kSlices;
+    } else {
+      block_unit = threadIdx.x % tiling.block_units;
+      block_row = threadIdx.x / tiling.block_units * kRows;
+    }
     unit = block * tiling.block_units + block_unit;
-    block_row = lane % 4 * 2;
     row = first_row + block_row;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       taken[i] = unit < loop.bands[0].units && row + i < loop.layout.batch;
       firings[i] = taken[i] ? loop.firings(row + i) : 0;
     }
   }
 };
 
-// Gives a thread's buffer row for one firing after another. A cluster's barrier empties the L1
-// cache, so the table of rows is read a firing early.
+// Gives a thread's buffer row for one firing after another, and reads the table a firing early.
 class RowCursor {
  public:
   CWT_DEVICE RowCursor(const Loop<float>& loop, int firing, int firings) : loop_(loop) {
@@ -97,143 +81,87 @@ class RowCursor {
   }
 };
 
-// A warp's weights, and their product with a B operand in shared memory.
-template <Dtype kDtype, bool kCluster>
-class Multiplier {
- public:
-  static constexpr int kElementBytes = kDtype == Dtype::kFloat32 ? 4 : 2;
-
-  CWT_DEVICE Multiplier(const Loop<float>& loop, int block) : tiling_(loop.bands[0].mma) {
-    const char* start = reinterpret_cast<const char*>(loop.layout.scratch);
-    const Fragment* own =
-        reinterpret_cast<const Fragment*>(start + loop.band().fragments * kElementBytes) +
-        block * tiling_.block_fragments() + threadIdx.x;
-    // A thread reads back only what it wrote, so this needs no barrier.
-#pragma unroll 4
-    for (int i = kHeld * kTileFragments; i < tiling_.tiles() * kTileFragments; ++i) {
-      overflow(i) = own[i * blockDim.x];
-    }
-#pragma unroll
-    for (int i = 0; i < kHeld * kTileFragments; ++i) {
-      if (i < tiling_.tiles() * kTileFragments) held_[i] = own[i * blockDim.x];
-    }
-  }
-
-  // Where the B operand has an element of a batch row, in bytes.
-  static CWT_DEVICE int offset(int row, int element) {
-    constexpr int kDepth = kTileWords * 4 / kElementBytes;
-    return element / kDepth * kTileBytes + (row * kDepth + element % kDepth) * kElementBytes;
-  }
-
-  // Adds to `sums`. `operand` is the offset of the round's first tile.
-  template <bool kFirstRound>
-  CWT_DEVICE void multiply(int operand, int round, Sums& sums) const {
-    const Fragment* b = shared_at<Fragment>(operand) + threadIdx.x % kWarp;
-    // A cluster's blocks have few warps, and hide the instruction's latency with a second chain.
-    Sums second = {};
-    const auto add_tile = [&](int tile, auto fragment) {
-      const Fragment words = b[tile * kWarp];
-#pragma unroll
-      for (int i = 0; i < kTileFragments; ++i) {
-        Sums& chain = kCluster && i / 2 ? second : sums;
-        mma<kDtype>(chain.values[i % 2], fragment(i), words.word[i / 2 * 2],
-                    words.word[i / 2 * 2 + 1]);
-      }
-    };
-    if constexpr (kFirstRound) {
-#pragma unroll
-      for (int tile = 0; tile < kHeld; ++tile) {
-        if (tile >= tiling_.round_tiles) break;
-        add_tile(tile, [&](int i) { return held_[tile * kTileFragments + i]; });
-      }
-    }
-#pragma unroll 1
-    for (int tile = kFirstRound ? kHeld : 0; tile < tiling_.round_tiles; ++tile) {
-      const int first = (round * tiling_.round_tiles + tile) * kTileFragments;
-      add_tile(tile, [&](int i) { return overflow(first + i); });
-    }
-    if constexpr (kCluster) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums.values[i / 4][i % 4] += second.values[i / 4][i % 4];
-    }
-  }
-
- private:
-  static constexpr int kHeld = kRegisterTiles<kCluster>;
-
-  const MmaTiling& tiling_;
-  Fragment held_[kHeld * kTileFragments] = {};
-
-  CWT_DEVICE Fragment& overflow(int fragment) const {
-    const int index = (fragment - kHeld * kTileFragments) * blockDim.x + threadIdx.x;
-    return shared_at<Fragment>(tiling_.weights_start)[index];
-  }
-};
-
-// Puts a thread's h into a B operand of every block. Each warp forwards its own in 16-byte pieces.
-template <Dtype kDtype, bool kCluster>
-CWT_DEVICE void broadcast(const WarpSeat<kCluster>& seat, int blocks, int buffer,
-                          const float (&h)[2]) {
-  using Weights = Multiplier<kDtype, kCluster>;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int offset = buffer + Weights::offset(seat.block_row + i, seat.unit);
-    Array<float>{shared_at<char>(offset), kDtype}.store(0, as_operand(h[i], kDtype));
-  }
-  if constexpr (kCluster) {
-    constexpr int kPieceUnits = kFragmentBytes / Weights::kElementBytes;
-    constexpr int kPieces = kMmaRows * kWarpUnits / kPieceUnits;
-    const int piece = seat.lane % kPieces, first_unit = seat.unit - seat.lane / 4;
-    Fragment* own = shared_at<Fragment>(
-        buffer + Weights::offset(piece % kMmaRows, first_unit + piece / kMmaRows * kPieceUnits));
-    __syncwarp();
-    const Fragment values = *own;
-#pragma unroll 1
-    for (int other = seat.lane / kPieces; other < blocks; other += kWarp / kPieces) {
-      if (other == seat.block) continue;
-      *static_cast<Fragment*>(__cluster_map_shared_rank(own, other)) = values;
-    }
-  }
+template <Dtype kDtype, Block kBlock>
+CWT_DEVICE Multiplier<kDtype, kBlock> load_weights(const Loop<float>& loop, int block) {
+  const MmaTiling& tiling = loop.bands[0].mma;
+  const char* start = reinterpret_cast<const char*>(loop.layout.scratch) +
+                      loop.band().fragments * Multiplier<kDtype, kBlock>::kElementBytes;
+  return {tiling, reinterpret_cast<const Fragment*>(start) + block * tiling.block_fragments()};
 }
 
-// Two buffers of h take turns, so one barrier a firing is enough.
-template <Dtype kDtype, bool kCluster>
-CWT_DEVICE void loop_forward(const Loop<float>& loop) {
-  const MmaTiling& tiling = loop.bands[0].mma;
-  const Cells<float> cells = loop.cells().known_as<Cell::kLstm, kDtype>();
-  const WarpSeat<kCluster> seat(loop);
-  Walk walk(loop.firings(seat.first_row), Pass::kForward);
-  const Multiplier<kDtype, kCluster> weights(loop, seat.block);
+// Sends the h that a warp has just stored to the cluster's other blocks, in 16-byte pieces.
+template <Dtype kDtype, Block kBlock>
+CWT_DEVICE void forward_to_cluster(const ThreadCells<kBlock>& own, int blocks, int buffer,
+                                   const Mailbox& mailbox) {
+  constexpr int kLineElements = Multiplier<kDtype, kBlock>::kLineElements;
+  constexpr int kRows = 4 * thread_rows(kBlock), kPieces = kRows * kWarpUnits / kLineElements;
+  const int piece = own.lane % kPieces;
+  const int line = (own.unit - own.lane / 4) / kLineElements + piece / kRows;
+  Fragment* place =
+      shared_at<Fragment>(buffer + line * kLineBytes) + (own.block_row % 2 * kRows + piece % kRows);
+  __syncwarp();
+  const Fragment values = *place;
+  // Each block starts with its own neighbour, so that they do not all queue for the same one.
+#pragma unroll 1
+  for (int ahead = 1 + own.lane / kPieces; ahead < blocks; ahead += kWarp / kPieces) {
+    const int other = own.block + ahead;
+    mailbox.send(place, values, other < blocks ? other : other - blocks);
+  }
+  mailbox.arrive((blocks - 1) * kPieces * kFragmentBytes);
+}
 
-  float h[2] = {}, c[2] = {};
+// Two warps have each half of the inner dimension, and each finishes half of the rows.
+CWT_DEVICE Quad<float> add_slices(const Sums& sums, int slice, Quad<float>* partials) {
+  partials[threadIdx.x ^ kWarp] = slice ? sums.of_row(0) : sums.of_row(1);
+  Quad<float> total = slice ? sums.of_row(1) : sums.of_row(0);
+  __syncthreads();
+  total.add(partials[threadIdx.x]);
+  return total;
+}
+
+// Two buffers of h take turns, so one exchange a firing is enough.
+template <Cell kCell, Dtype kDtype, Block kBlock>
+CWT_DEVICE void loop_forward(const Loop<float>& loop) {
+  using Weights = Multiplier<kDtype, kBlock>;
+  constexpr int kRows = thread_rows(kBlock), kSlices = slices(kBlock, Pass::kForward);
+  const MmaTiling& tiling = loop.bands[0].mma;
+  MailboxOf<kBlock> mailbox(shared_at<char>(tiling.mailbox_start), tiling.warps());
+  const Cells<float> cells = loop.cells().known_as<kCell, kDtype>();
+  const ThreadCells<kBlock> own(loop, Pass::kForward);
+  Walk walk(loop.firings(own.first_row), Pass::kForward);
+  const Weights weights = load_weights<kDtype, kBlock>(loop, own.block);
+  const int slice = own.warp % kSlices, first_tile = slice * tiling.round_tiles;
+  const int tiles = slice ? tiling.operand_tiles - first_tile : tiling.round_tiles;
+
+  float h[kRows] = {}, c[kRows] = {};
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (!seat.taken[i]) continue;
-    h[i] = cells.h(loop.initial_row(seat.row + i), seat.unit);
-    c[i] = Carry<float>(loop.layout, loop.band(), seat.row + i, seat.unit).first_c();
+  for (int i = 0; i < kRows; ++i) {
+    if (!own.taken[i]) continue;
+    h[i] = cells.h(loop.initial_row(own.row + i), own.unit);
+    c[i] = Carry<float>(loop.layout, loop.band(), own.row + i, own.unit).first_c();
   }
   // Loaded a firing ahead, so that global memory does not hold up the loop.
-  Quad<float> next_sums[2] = {};
+  Quad<float> next_sums[kRows] = {};
   int next_row = 0;
-  RowCursor cursor(loop, walk.firing, seat.firings[0]);
+  RowCursor cursor(loop, walk.firing, own.firings[0]);
   const auto prefetch = [&](int firing) {
-    next_row = cursor.take(seat.row, firing + walk.way, seat.firings[0]);
+    next_row = cursor.take(own.row, firing + walk.way, own.firings[0]);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (among(firing, seat.firings[i])) next_sums[i] = cells.bulk_sums(next_row + i, seat.unit);
+    for (int i = 0; i < kRows; ++i) {
+      if (among(firing, own.firings[i])) next_sums[i] = cells.bulk_sums(next_row + i, own.unit);
     }
   };
   prefetch(walk.firing);
 
-  if constexpr (kCluster) {
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
-  }
   int buffer = 0;
   const auto publish = [&] {
-    broadcast<kDtype>(seat, tiling.blocks, buffer, h);
-    if constexpr (kCluster) {
-      __cluster_barrier_arrive();
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int offset = buffer + Weights::offset(own.block_row + i, own.unit);
+      Array<float>{shared_at<char>(offset), kDtype}.store(0, as_operand(h[i], kDtype));
+    }
+    if constexpr (in_cluster(kBlock)) {
+      forward_to_cluster<kDtype>(own, tiling.blocks, buffer, mailbox);
     } else {
       __syncthreads();
     }
@@ -241,166 +169,187 @@ CWT_DEVICE void loop_forward(const Loop<float>& loop) {
   publish();
 #pragma unroll 1
   for (;; walk.advance()) {
-    Sums sums;
+    Quad<float> sums[kRows];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums.at(i / 2, i % 2) = next_sums[i % 2].at[i / 2];
+    for (int i = 0; i < kRows; ++i) sums[i] = next_sums[i];
     const int row = next_row;
     prefetch(walk.next());
-    if constexpr (kCluster) __cluster_barrier_wait();
+    if constexpr (in_cluster(kBlock)) mailbox.wait();
     if (!walk.going()) break;
 
-    weights.template multiply<true>(buffer, 0, sums);
-    Cells<float>::Firing firings[2];
+    const Sums product = weights.template multiply<0>(buffer + first_tile * kTileBytes, tiles);
+    Cells<float>::Firing firings[kRows];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      // Without a branch, the two rows' cells can overlap.
+    for (int i = 0; i < kRows; ++i) {
+      if constexpr (kSlices == 1) {
+        sums[i].add(product.of_row(i));
+      } else {
+        sums[i].add(add_slices(product, slice, shared_at<Quad<float>>(tiling.partials_start)));
+      }
+      // Without a branch, the rows' cells can overlap.
       float new_c = c[i];
-      firings[i] =
-          cells.fire({{sums.at(0, i), sums.at(1, i), sums.at(2, i), sums.at(3, i)}}, new_c);
-      const bool fires = among(walk.firing, seat.firings[i]);
+      firings[i] = cells.fire(sums[i], new_c);
+      const bool fires = among(walk.firing, own.firings[i]);
       h[i] = fires ? firings[i].h : h[i];
       c[i] = fires ? new_c : c[i];
     }
-    buffer = tiling.round_tiles * kTileBytes - buffer;
+    buffer = tiling.operand_tiles * kTileBytes - buffer;
     publish();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (among(walk.firing, seat.firings[i])) cells.record(row + i, seat.unit, firings[i]);
+    for (int i = 0; i < kRows; ++i) {
+      if (among(walk.firing, own.firings[i])) cells.record(row + i, own.unit, firings[i]);
     }
   }
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (seat.taken[i])
-      Carry<float>(loop.layout, loop.band(), seat.row + i, seat.unit).last_c() = c[i];
+  for (int i = 0; i < kRows; ++i) {
+    if (own.taken[i]) Carry<float>(loop.layout, loop.band(), own.row + i, own.unit).last_c() = c[i];
   }
 }
 
-// Multiplies the block's d_sums, and leaves each part of dh with the block that owns its unit.
-// The parts are arranged by sender, unit and batch row.
-template <bool kFirstRound, Dtype kDtype, bool kCluster>
-CWT_DEVICE void send_partials(const Multiplier<kDtype, kCluster>& weights, const MmaTiling& tiling,
-                              const WarpSeat<kCluster>& seat, int round, Pair* partials) {
-  constexpr int kSlices = kCluster ? 1 : kLoneSlices;
-  const int slice = seat.warp % kSlices, run = seat.warp / kSlices + round * tiling.warps();
-  if (kCluster && run >= tiling.runs()) return;
-  Sums sums = {};
-  weights.template multiply<kFirstRound>(slice * tiling.round_tiles * kTileBytes, round, sums);
+// Partial gradients are arranged by sender, batch row and unit, but for a swap against bank
+// conflicts. The offset is in floats.
+CWT_DEVICE int partial_offset(int block_units, int sender, int row, int unit) {
+  return (sender * kMmaRows + row) * block_units + (unit ^ row / 2 * 8);
+}
 
-  int first_unit = run * kWarpOutputs;
-  if constexpr (kCluster) {
-    partials = static_cast<Pair*>(__cluster_map_shared_rank(partials, first_unit / kClusterUnits));
-    first_unit %= kClusterUnits;
-  }
-  partials += ((seat.block + slice) * tiling.block_units + first_unit) * kMmaRows / 2 + seat.lane;
+// Multiplies the block's d_sums for a run of units, and leaves the result with their owner.
+template <int kRound, Dtype kDtype, Block kBlock>
+CWT_DEVICE void send_partials(const Multiplier<kDtype, kBlock>& weights, const MmaTiling& tiling,
+                              const ThreadCells<kBlock>& own, float* partials,
+                              const MailboxOf<kBlock>& mailbox) {
+  constexpr int kSlices = slices(kBlock, Pass::kBackward), kUnits = max_units(kBlock);
+  constexpr int kTiles = 4 * kUnits / Multiplier<kDtype, kBlock>::kTileElements;  // in a cluster
+  const int slice = own.warp % kSlices;
+  const int run = own.warp / kSlices + kRound * max_threads(kBlock) / kWarp;
+  if (in_cluster(kBlock) && run >= tiling.runs()) return;
+  const int tiles = in_cluster(kBlock) ? kTiles : tiling.round_tiles;
+  const Sums sums = weights.template multiply<kRound * kTiles>(slice * tiles * kTileBytes, tiles);
+
+  const int unit = run * kWarpOutputs + own.lane / 4 * 4;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) partials[i * kWarp] = {{sums.at(i, 0), sums.at(i, 1)}};
+  for (int i = 0; i < 2; ++i) {
+    const int row = own.lane % 4 * 2 + i;
+    const Quad<float> values = sums.of_row(i);
+    if constexpr (in_cluster(kBlock)) {
+      mailbox.send(partials + partial_offset(kUnits, own.block, row, unit % kUnits),
+                   as_words(values), unit / kUnits);
+    } else {
+      *reinterpret_cast<Quad<float>*>(
+          partials + partial_offset(tiling.block_units, slice, row, unit)) = values;
+    }
+  }
 }
 
-// In a cluster, a block may send its next partials while another still reads these, so two buffers
-// take turns.
-template <Dtype kDtype, bool kCluster>
+template <Cell kCell, Dtype kDtype, Block kBlock>
 CWT_DEVICE void loop_backward(const Loop<float>& loop) {
-  using Weights = Multiplier<kDtype, kCluster>;
+  using Weights = Multiplier<kDtype, kBlock>;
+  constexpr int kRows = thread_rows(kBlock);
   const MmaTiling& tiling = loop.bands[0].mma;
-  const Cells<float> cells = loop.cells().known_as<Cell::kLstm, kDtype>();
-  const WarpSeat<kCluster> seat(loop);
-  Walk walk(loop.firings(seat.first_row), Pass::kBackward);
-  const Weights weights(loop, seat.block);
+  MailboxOf<kBlock> mailbox(shared_at<char>(tiling.mailbox_start), tiling.warps());
+  const Cells<float> cells = loop.cells().known_as<kCell, kDtype>();
+  const ThreadCells<kBlock> own(loop, Pass::kBackward);
+  Walk walk(loop.firings(own.first_row), Pass::kBackward);
+  const Weights weights = load_weights<kDtype, kBlock>(loop, own.block);
+  const int block_units = in_cluster(kBlock) ? max_units(kBlock) : tiling.block_units;
+  const int senders = in_cluster(kBlock) ? tiling.blocks : slices(kBlock, Pass::kBackward);
 
-  float dh[2] = {}, dc[2] = {};
+  float dh[kRows] = {}, dc[kRows] = {};
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (seat.taken[i])
-      dc[i] = Carry<float>(loop.layout, loop.band(), seat.row + i, seat.unit).d_c();
+  for (int i = 0; i < kRows; ++i) {
+    if (own.taken[i]) dc[i] = Carry<float>(loop.layout, loop.band(), own.row + i, own.unit).d_c();
   }
-  Cells<float>::Saved next[2] = {};
-  float next_dh[2] = {};
+  Cells<float>::Saved next[kRows] = {};
+  float next_dh[kRows] = {};
   int row = 0;
-  RowCursor cursor(loop, walk.firing, seat.firings[0]);
+  RowCursor cursor(loop, walk.firing, own.firings[0]);
   const auto prefetch = [&](int firing) {
-    row = cursor.take(seat.row, firing + walk.way, seat.firings[0]);
+    row = cursor.take(own.row, firing + walk.way, own.firings[0]);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (!among(firing, seat.firings[i])) continue;
-      next[i] = cells.saved(row + i, seat.unit);
-      next_dh[i] = cells.d_h(row + i, seat.unit);
+    for (int i = 0; i < kRows; ++i) {
+      if (!among(firing, own.firings[i])) continue;
+      next[i] = cells.saved(row + i, own.unit);
+      next_dh[i] = cells.d_h(row + i, own.unit);
     }
   };
   prefetch(walk.firing);
 
-  if constexpr (kCluster) {
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
-  }
   int buffer = 0;
 #pragma unroll 1
   for (; walk.going(); walk.advance()) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       Quad<float> d_sums = {};
-      if (among(walk.firing, seat.firings[i])) {
-        d_sums = cells.differentiate(row + i, seat.unit, next[i], next_dh[i] + dh[i], dc[i]);
+      if (among(walk.firing, own.firings[i])) {
+        d_sums = cells.differentiate(row + i, own.unit, next[i], next_dh[i] + dh[i], dc[i]);
       }
 #pragma unroll
       for (float& value : d_sums.at) value = as_operand(value, kDtype);
-      const int offset = Weights::offset(seat.block_row + i, 4 * seat.block_unit);
+      const int offset = Weights::offset(own.block_row + i, 4 * own.block_unit);
       Array<float>{shared_at<char>(offset), kDtype}.store(0, d_sums);
     }
     prefetch(walk.next());
     __syncthreads();
 
-    Pair* partials = shared_at<Pair>(tiling.partials_start) + buffer;
-    send_partials<true>(weights, tiling, seat, 0, partials);
-    if constexpr (kCluster) {
-      buffer = tiling.partial_floats() / 2 - buffer;
-      if (tiling.rounds > 1) send_partials<false>(weights, tiling, seat, 1, partials);
-      __cluster_barrier_arrive();
-      __cluster_barrier_wait();
+    float* partials = shared_at<float>(tiling.partials_start) + buffer;
+    send_partials<0>(weights, tiling, own, partials, mailbox);
+    if constexpr (in_cluster(kBlock)) {
+      send_partials<1>(weights, tiling, own, partials, mailbox);
+      buffer = tiling.sent_floats() - buffer;
+      mailbox.arrive(senders * kRows * kWarp * sizeof(float));
+      mailbox.wait();
     } else {
       __syncthreads();
     }
 
-    Pair total = {};
 #pragma unroll
-    for (int sender = 0; sender < (kCluster ? kMaxClusterBlocks : kLoneSlices); ++sender) {
-      if (kCluster && sender >= tiling.blocks) continue;
-      const Pair part = partials[sender * blockDim.x + threadIdx.x];
-      total = {{total.of_row[0] + part.of_row[0], total.of_row[1] + part.of_row[1]}};
-    }
+    for (int i = 0; i < kRows; ++i) {
+      const float* parts =
+          partials + partial_offset(block_units, 0, own.block_row + i, own.block_unit);
+      Quad<float> totals = {};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (among(walk.firing, seat.firings[i])) dh[i] = total.of_row[i];
+      for (int sender = 0; sender < kMaxMmaUnits / max_units(kBlock); ++sender) {
+        if (sender < senders) totals.at[sender % 4] += parts[sender * kMmaRows * block_units];
+      }
+      if (among(walk.firing, own.firings[i])) dh[i] = totals.sum();
     }
   }
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (!seat.taken[i]) continue;
-    cells.d_h(loop.initial_row(seat.row + i), seat.unit) = dh[i];
-    Carry<float>(loop.layout, loop.band(), seat.row + i, seat.unit).d_c() = dc[i];
+  for (int i = 0; i < kRows; ++i) {
+    if (!own.taken[i]) continue;
+    cells.d_h(loop.initial_row(own.row + i), own.unit) = dh[i];
+    Carry<float>(loop.layout, loop.band(), own.row + i, own.unit).d_c() = dc[i];
   }
 }
 
-template <Dtype kDtype, bool kCluster, Pass kPass>
-__global__ void __launch_bounds__(kThreads<kCluster>, 1)
+template <Cell kCell, Dtype kDtype, Block kBlock, Pass kPass>
+__global__ void __launch_bounds__(max_threads(kBlock), 1)
     mma_loop_kernel(const __grid_constant__ Loop<float> loop) {
-  if constexpr (kCompiled<kCluster> && kPass == Pass::kForward) {
-    loop_forward<kDtype, kCluster>(loop);
-  } else if constexpr (kCompiled<kCluster>) {
-    loop_backward<kDtype, kCluster>(loop);
+  constexpr bool kCompiled = kArchitecture >= (in_cluster(kBlock) ? 90 : 80);
+  if constexpr (kCompiled && kPass == Pass::kForward) {
+    loop_forward<kCell, kDtype, kBlock>(loop);
+  } else if constexpr (kCompiled) {
+    loop_backward<kCell, kDtype, kBlock>(loop);
   }
 }
 
-template <Dtype kDtype, bool kCluster>
+template <Cell kCell, Dtype kDtype, Block kBlock>
 auto mma_kernel_for(Pass pass) {
-  return pass == Pass::kForward ? mma_loop_kernel<kDtype, kCluster, Pass::kForward>
-                                : mma_loop_kernel<kDtype, kCluster, Pass::kBackward>;
+  return pass == Pass::kForward ? mma_loop_kernel<kCell, kDtype, kBlock, Pass::kForward>
+                                : mma_loop_kernel<kCell, kDtype, kBlock, Pass::kBackward>;
 }
 
-template <bool kCluster>
-auto mma_kernel_for(Pass pass, Dtype dtype) {
-  return dtype == Dtype::kFloat16    ? mma_kernel_for<Dtype::kFloat16, kCluster>(pass)
-         : dtype == Dtype::kBfloat16 ? mma_kernel_for<Dtype::kBfloat16, kCluster>(pass)
-                                     : mma_kernel_for<Dtype::kFloat32, kCluster>(pass);
+template <Cell kCell, Dtype kDtype>
+auto mma_kernel_for(Pass pass, Block block) {
+  return block == Block::kNarrow ? mma_kernel_for<kCell, kDtype, Block::kNarrow>(pass)
+         : block == Block::kWide ? mma_kernel_for<kCell, kDtype, Block::kWide>(pass)
+                                 : mma_kernel_for<kCell, kDtype, Block::kLone>(pass);
+}
+
+template <Cell kCell>
+auto mma_kernel_for(Pass pass, Block block, Dtype dtype) {
+  return dtype == Dtype::kFloat16    ? mma_kernel_for<kCell, Dtype::kFloat16>(pass, block)
+         : dtype == Dtype::kBfloat16 ? mma_kernel_for<kCell, Dtype::kBfloat16>(pass, block)
+                                     : mma_kernel_for<kCell, Dtype::kFloat32>(pass, block);
 }
 
 }  // namespace
@@ -408,12 +357,13 @@ auto mma_kernel_for(Pass pass, Dtype dtype) {
 void run_mma_loop(const Plan<float>& plan, Span stage) {
   const Layout<float>& layout = plan.layout;
   const MmaTiling& tiling = plan.bands[stage.begin].mma;
-  const auto kernel = tiling.blocks > 1 ? mma_kernel_for<true>(plan.pass, layout.dtype)
-                                        : mma_kernel_for<false>(plan.pass, layout.dtype);
+  const auto kernel = layout.cell == Cell::kLstm
+                          ? mma_kernel_for<Cell::kLstm>(plan.pass, tiling.block, layout.dtype)
+                          : mma_kernel_for<Cell::kGru>(plan.pass, tiling.block, layout.dtype);
   const dim3 grid(static_cast<unsigned>(ceil_div(layout.batch, kMmaRows) * tiling.blocks),
                   layout.directions);
   plan.context.stream.launch(
-      kernel, {grid, tiling.threads(), static_cast<size_t>(tiling.shared_bytes), tiling.blocks},
+      kernel, {grid, tiling.threads, static_cast<size_t>(tiling.shared_bytes()), tiling.blocks},
       Loop<float>(plan, stage));
 }
 

@@ -1,11 +1,11 @@
-// How warps share an LSTM band's recurrent product on tensor cores, and where its weights stay.
+// How warps share a band's recurrent product on tensor cores, and where its weights stay.
 //
 // The weights are the A operand of `mma.sync`, and eight batch rows are its N. A warp computes 32
-// outputs at a time, as four runs of eight.
+// outputs at a time, as four runs of eight, over one slice of the inner dimension.
 //
-// Forward, the runs are the four gates of the warp's eight units, so a thread ends with all it
-// needs for one unit of two batch rows. Backward, a block has only its own units' gradients. It
-// multiplies those into partial gradients of every unit's h, which their owners add up.
+// Forward, the runs are the four sums of eight units, so a thread ends with all it needs for one
+// unit of two batch rows. Backward, a block has only its own units' gradients. It multiplies those
+// into partial gradients of every unit's h, which their owners add up.
 #pragma once
 
 #include "cuda/cublas.h"
@@ -20,57 +20,74 @@ constexpr int kMmaRows = 8, kWarpUnits = 8, kWarpOutputs = 32;
 constexpr int kTileWords = 16, kTileFragments = 4;
 constexpr int kFragmentBytes = 16, kTileBytes = kMmaRows * kTileWords * 4;
 
-// A lone block has 128 registers a thread, and a block of a cluster 255. Weights take half.
-struct BlockShape {
-  int max_units, register_tiles;
-};
-constexpr int kClusterUnits = 64;  // in each block
-constexpr BlockShape kLoneBlock{128, 4}, kClusterBlock{kClusterUnits, 8};
-constexpr int kLoneSlices = kWarpOutputs / kWarpUnits;
-constexpr int kMaxClusterBlocks = 8;  // what every GPU with clusters can launch
+// A band has a block to itself, or is shared by a cluster. Narrow blocks take a firing soonest,
+// but leave room for fewer clusters.
+enum class Block { kNarrow, kWide, kLone };
+
+constexpr int kMaxMmaUnits = 512;
+
+CWT_INLINE constexpr bool in_cluster(Block block) { return block != Block::kLone; }
+
+CWT_INLINE constexpr int max_units(Block block) {
+  return block == Block::kNarrow ? 32 : block == Block::kWide ? 64 : 128;
+}
+
+// The batch rows for which a thread runs a unit's cell.
+CWT_INLINE constexpr int thread_rows(Block block) { return block == Block::kNarrow ? 1 : 2; }
+
+CWT_INLINE constexpr int max_threads(Block block) {
+  return max_units(block) * kMmaRows / thread_rows(block);
+}
+
+// Weights take half of the registers.
+CWT_INLINE constexpr int register_tiles(Block block) { return in_cluster(block) ? 8 : 4; }
+
+// The warps that share a run of outputs.
+CWT_INLINE constexpr int slices(Block block, Pass pass) {
+  if (pass == Pass::kForward) return 2 / thread_rows(block);
+  return in_cluster(block) ? 1 : kWarpOutputs / kWarpUnits;
+}
 
 struct MmaTiling {
-  int blocks = 0, block_units = 0;
+  static constexpr int kMailboxBytes = 16;
+
+  Block block = Block::kLone;
+  int blocks = 0, block_units = 0, threads = 0, slices = 1;
   int depth = 0;  // of a tile, in elements
-  // A warp multiplies `round_tiles` in each round. Backward, `slices` warps share each run of
-  // outputs in a lone block, and in a cluster a warp may have a second run.
-  int round_tiles = 0, rounds = 1, slices = 1;
-  int register_tiles = 0;
+  // A warp multiplies `round_tiles` of the B operand's. Backward, it may take a second run.
+  int operand_tiles = 0, round_tiles = 0, rounds = 1;
   // Offsets into shared memory, in bytes. The B operand is first; forward, it has two buffers.
-  int partials_start = 0, weights_start = 0, shared_bytes = 0;
+  int partials_start = 0, weights_start = 0, mailbox_start = 0;
 
   MmaTiling() = default;
 
-  MmaTiling(int units, Dtype dtype, Pass pass, bool cluster) {
-    block_units = cluster ? kClusterBlock.max_units : round_up(units, kWarpOutputs);
-    register_tiles = (cluster ? kClusterBlock : kLoneBlock).register_tiles;
+  MmaTiling(int units, Dtype dtype, Pass pass, Block block) : block(block) {
+    const bool forward = pass == Pass::kForward;
+    block_units = in_cluster(block) ? max_units(block) : round_up(units, kWarpOutputs);
     blocks = ceil_div(units, block_units);
+    threads = block_units * kMmaRows / thread_rows(block);
+    slices = cuda::slices(block, pass);
     depth = kTileWords * 4 / element_bytes(dtype);
-    if (pass == Pass::kForward) {
-      round_tiles = blocks * block_units / depth;
-      partials_start = weights_start = 2 * round_tiles * kTileBytes;
-    } else {
-      slices = cluster ? 1 : kLoneSlices;
-      round_tiles = 4 * block_units / depth / slices;
-      rounds = ceil_div(runs(), warps() / slices);
-      partials_start = slices * round_tiles * kTileBytes;
-      const int buffers = cluster ? 2 : 1;
-      weights_start = partials_start + buffers * partial_floats() * static_cast<int>(sizeof(float));
-    }
-    const int overflow = std::max(tiles() - register_tiles, 0);
-    shared_bytes = weights_start + overflow * kTileFragments * threads() * kFragmentBytes;
+    operand_tiles = (forward ? blocks : 4) * block_units / depth;
+    round_tiles = ceil_div(operand_tiles, slices);
+    rounds = forward ? 1 : ceil_div(runs(), warps() / slices);
+    partials_start = (forward ? 2 : 1) * operand_tiles * kTileBytes;
+    const int partial_floats =
+        forward ? (slices - 1) * 4 * threads : (in_cluster(block) ? 2 : 1) * sent_floats();
+    weights_start = partials_start + partial_floats * static_cast<int>(sizeof(float));
+    const int overflow = std::max(tiles() - register_tiles(block), 0);
+    mailbox_start = weights_start + overflow * kTileFragments * threads * kFragmentBytes;
   }
 
-  CWT_INLINE int warps() const { return block_units / kWarpUnits; }
-  CWT_INLINE int threads() const { return warps() * kWarp; }
-  CWT_INLINE int tiles() const { return rounds * round_tiles; }
-  CWT_INLINE int block_fragments() const { return tiles() * kTileFragments * threads(); }
+  int shared_bytes() const { return mailbox_start + (in_cluster(block) ? kMailboxBytes : 0); }
 
-  // Backward: the runs of 32 units, and what a warp takes.
+  CWT_INLINE int warps() const { return threads / kWarp; }
+  CWT_INLINE int tiles() const { return rounds * round_tiles; }
+  CWT_INLINE int block_fragments() const { return tiles() * kTileFragments * threads; }
+
+  // Backward: the runs of 32 units, and the partial gradients that a block gets for a firing.
   CWT_INLINE int runs() const { return blocks * block_units / kWarpOutputs; }
-  CWT_INLINE int slice(int warp) const { return warp % slices; }
-  CWT_INLINE int run(int warp, int round) const { return warp / slices + round * warps(); }
-  CWT_INLINE int partial_floats() const { return blocks * slices * block_units * kMmaRows; }
+  CWT_INLINE int sent_floats() const { return blocks * slices * block_units * kMmaRows; }
 };
 
 }  // namespace cwt::cuda

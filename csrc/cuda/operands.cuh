@@ -22,6 +22,11 @@ struct LayerWeights {
   }
 };
 
+template <class T>
+CWT_DEVICE T weight(const Tensor<T>& matrix, int row, int column) {
+  return row == WeightRows::kNone ? 0 : matrix.load(0, row, column);
+}
+
 // Each band's weights on itself.
 template <class T>
 struct RecurrentWeights {
@@ -32,7 +37,8 @@ struct RecurrentWeights {
   // Zero beyond the band's sums or units.
   CWT_DEVICE T load(const Layout<T>& layout, const BandPlan& band, int sum, int source) const {
     if (sum >= layout.sums(band) || source >= band.units) return 0;
-    return hidden[band.direction].load(0, layout.weight_row(band, sum), layout.unit(band, source));
+    return weight(hidden[band.direction], layout.weight_rows(band, sum).hidden,
+                  layout.unit(band, source));
   }
 };
 
@@ -46,32 +52,43 @@ struct PackWeights {
     return band.method == Method::kStepwise ? 0 : band.input_column;
   }
 
+  static CWT_INLINE int lanes(const BandPlan& band) {
+    return row_lanes(band.width - first_column(band));
+  }
+
   CWT_INLINE int64_t count(const Layout<T>& layout, const BandPlan& band) const {
-    return int64_t{layout.sums(band)} * (band.width - first_column(band));
+    return int64_t{layout.sums(band)} * lanes(band);
   }
 
   CWT_DEVICE void operator()(const Layout<T>& layout, const BandPlan& band, int64_t index) const {
-    const int columns = band.width - first_column(band), sum = static_cast<int>(index / columns);
-    const int column = first_column(band) + static_cast<int>(index - int64_t{sum} * columns);
-    layout.operands().store(band.weights + int64_t{sum} * band.width + column,
-                            weight(layout, band, layout.weight_row(band, sum), column));
-  }
-
-  CWT_DEVICE T weight(const Layout<T>& layout, const BandPlan& band, int row, int column) const {
+    const int lanes = this->lanes(band);
+    const Place place(index, layout.sums(band), lanes);
+    const WeightRows rows = layout.weight_rows(band, static_cast<int>(place.row));
     const auto& own = weights.of[band.direction];
+    const auto fill = [&](int first, int columns, auto load) {
+      const int64_t start = band.weights + place.row * band.width + first;
+      copy_row<T>(place.column, lanes, columns, load,
+                  [&](int column, T value) { layout.operands().store(start + column, value); });
+    };
     // Each bias has a column, since their sum would be rounded again in half precision.
-    const int input = column - band.input_column;
-    if (input >= 0 && input < layout.inputs) return own.input.load(0, row, input);
-    if (input == layout.inputs) return own.input_bias.load(0, 0, row);
-    if (input == layout.inputs + 1) return own.hidden_bias.load(0, 0, row);
+    fill(band.input_column, band.input_end - band.input_column, [&](int column) -> T {
+      if (column < layout.inputs) return weight(own.input, rows.input, column);
+      const bool first = column == layout.inputs;
+      const int row = first ? rows.input : rows.hidden;
+      if (column > layout.inputs + 1 || row == rows.kNone) return 0;
+      return (first ? own.input_bias : own.hidden_bias).load(0, 0, row);
+    });
+
 #pragma unroll 1
     for (int other = band.direction; other <= band.index; other += layout.directions) {
       const BandPlan& source = layout.band(other);
-      const int unit = column - band.column_of(source);
-      if (unit >= 0 && unit < source.units)
-        return own.hidden.load(0, row, layout.unit(source, unit));
+      const int first = band.column_of(source), count = source.units;
+      if (first < first_column(band) || first >= band.width) continue;
+      const UnitMap units = layout.units(source);
+      fill(first, padded(count), [&](int unit) -> T {
+        return unit < count ? weight(own.hidden, rows.hidden, units(unit)) : 0;
+      });
     }
-    return 0;
   }
 };
 
@@ -108,33 +125,39 @@ struct PackFragments {
   Pass pass;
 
   CWT_INLINE int64_t count(const Layout<T>&, const BandPlan& band) const {
-    return band.mma.blocks * band.mma.block_fragments() * band.mma.depth / 4;
+    return band.mma.blocks * band.mma.block_fragments();
   }
 
   CWT_DEVICE void operator()(const Layout<T>& layout, const BandPlan& band, int64_t index) const {
     if constexpr (std::is_same_v<T, float>) {
-      const MmaTiling& mma = band.mma;
-      int rest = static_cast<int>(index);
-      const auto next = [&](int size) {
+      const MmaTiling mma = band.mma;
+      unsigned rest = static_cast<unsigned>(index);
+      const auto next = [&](unsigned size) {
         const int digit = rest % size;
         rest /= size;
         return digit;
       };
-      const int per_word = mma.depth / kTileWords;
-      const int part = next(per_word), word = next(4), lane = next(kWarp), warp = next(mma.warps());
+      const int lane = next(kWarp), slice = next(mma.slices),
+                group = next(mma.warps() / mma.slices);
       const int fragment = next(kTileFragments), tile = next(mma.round_tiles);
-      const int round = next(mma.rounds), block = rest;
+      const int round = next(mma.rounds), first_unit = rest * mma.block_units;
+      const int run = group + round * mma.warps(), per_word = mma.depth / kTileWords;
 
-      const FragmentWord place(fragment, word, lane);
-      const int inner = tile * mma.depth + place.inner * per_word + part;
-      const int first_unit = block * mma.block_units;
-      int sum = 4 * (first_unit + warp * kWarpUnits + place.output) + place.run, source = inner;
-      if (pass == Pass::kBackward) {
-        sum = 4 * first_unit + mma.slice(warp) * mma.round_tiles * mma.depth + inner;
-        source = mma.run(warp, round) * kWarpOutputs + place.run * kWarpUnits + place.output;
+      const auto load = [&](int element) {
+        const FragmentWord place(fragment, per_word == 1 ? element : element / 2, lane);
+        const int inner = (slice * mma.round_tiles + tile) * mma.depth + place.inner * per_word +
+                          (element & (per_word - 1));
+        const int output = run * kWarpOutputs + 4 * place.output + place.run;
+        const bool forward = pass == Pass::kForward;
+        const float weight = weights.load(layout, band, 4 * first_unit + (forward ? output : inner),
+                                          forward ? inner : output);
+        return as_operand(weight, layout.dtype);
+      };
+#pragma unroll 1
+      for (int first = 0; first < 4 * per_word; first += 4) {
+        const Quad<T> values{{load(first), load(first + 1), load(first + 2), load(first + 3)}};
+        layout.operands().store(band.fragments + index * 4 * per_word + first, values);
       }
-      const float weight = weights.load(layout, band, sum, source);
-      layout.operands().store(band.fragments + index, as_operand(weight, layout.dtype));
     }
   }
 };
@@ -147,7 +170,7 @@ struct GatherOperands {
   Pass pass;
 
   static CWT_INLINE int lanes(const BandPlan& band) {
-    return lanes_for(static_cast<int>(smaller(band.width - band.operand_begin, 4 * kWarp)));
+    return row_lanes(band.width - band.operand_begin);
   }
 
   CWT_INLINE int64_t count(const Layout<T>& layout, const BandPlan& band) const {
@@ -155,13 +178,14 @@ struct GatherOperands {
   }
 
   CWT_DEVICE void operator()(const Layout<T>& layout, const BandPlan& band, int64_t index) const {
-    const Place place(index, layout.batch, lanes(band));
+    const int lanes = this->lanes(band);
+    const Place place(index, layout.batch, lanes);
     const Timeline<T> timeline(layout, band, place.row);
     if (place.outer >= timeline.visits) return;
     const int64_t step = timeline.step(place.outer), outer = timeline.outer(step);
     const int64_t operand = band.operand(timeline.buffer_row(place.outer));
     const auto fill = [&](int first, int columns, auto load) {
-      copy_row<T>(place.column, lanes(band), columns, load, [&](int column, T value) {
+      copy_row<T>(place.column, lanes, columns, load, [&](int column, T value) {
         layout.operands().store(operand + first + column, value);
       });
     };
@@ -177,11 +201,15 @@ struct GatherOperands {
       if (first < band.operand_begin || first >= band.width) continue;
       const bool known = step > 0 && (source.recurrent() || pass == Pass::kBackward);
       const T* h = known ? Timeline<T>(layout, source, place.row).h_after(step - 1) : nullptr;
-      fill(first, padded(source.units), [&](int unit) -> T {
-        if (unit >= source.units) return 0;
-        if (step == 0) return h0.load(band.direction, place.row, layout.unit(source, unit));
-        return h ? h[unit] : 0;
-      });
+      const int count = source.units;
+      if (step == 0) {
+        const UnitMap units = layout.units(source);
+        fill(first, padded(count), [&](int unit) -> T {
+          return unit < count ? h0.load(band.direction, place.row, units(unit)) : 0;
+        });
+      } else {
+        fill(first, padded(count), [&](int unit) -> T { return h && unit < count ? h[unit] : 0; });
+      }
     }
   }
 };

@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kMaxThreads, kResidentBlocks<T, kSlots>)
     const bool fires = among(walk.firing, seat.firings);
     const int row = next_row;
     Quad<T> sums = next_sums;
-    if (fires && cells.lstm()) recurrence.add_gate_sums(output, sums);
-    if (fires && !cells.lstm()) sums.at[0] += recurrence.sum(output);
+    if (fires && cells.gated()) recurrence.add_gate_sums(output, sums);
+    if (fires && !cells.gated()) sums.at[0] += recurrence.sum(output);
     prefetch(walk.next());
     if (!fires) continue;
     const auto firing = cells.fire(sums, c);

@@ -1,5 +1,6 @@
 #include <cstring>
 #include <map>
+#include <optional>
 
 #include "cuda/plan.cuh"
 #include "cuda/product.cuh"
@@ -35,40 +36,53 @@ void upload(const std::vector<int64_t>& words, int64_t* target, const Stream& st
   }
 }
 
+// The block that takes the batch in the fewest waves, and among those the narrowest.
+std::optional<Block> choose_block(int units, Dtype dtype, int64_t batch, int64_t directions,
+                                  const Device& device) {
+  std::optional<Block> best;
+  int64_t fewest = INT64_MAX;
+  for (const Block block : {Block::kNarrow, Block::kWide, Block::kLone}) {
+    const bool suits = in_cluster(block) ? units > max_units(Block::kWide) && units <= kMaxMmaUnits
+                                         : units <= max_units(block);
+    if (!suits) continue;
+    const MmaTiling forward(units, dtype, Pass::kForward, block);
+    const MmaTiling backward(units, dtype, Pass::kBackward, block);
+    const int resident = device.resident_clusters[forward.blocks];
+    if (resident == 0 ||
+        std::max(forward.shared_bytes(), backward.shared_bytes()) > device.shared_bytes) {
+      continue;
+    }
+    const int64_t waves = ceil_div(ceil_div(batch, kMmaRows) * directions, resident);
+    if (waves < fewest) best = block, fewest = waves;
+  }
+  return best;
+}
+
 // Sets the band's method, and its tiling for `pass`.
-void choose_method(BandPlan& band, const LayerConfig& config, Dtype dtype, Pass pass,
-                   int64_t sequences, const Options& options, const Device& device) {
+void choose_method(BandPlan& band, const LayerConfig& config, Dtype dtype, Pass pass, int64_t batch,
+                   int64_t directions, const Options& options, const Device& device) {
   band.method = Method::kParallel;
   if (!keeps_state(band.period, config.hold)) return;
 
-  const auto fits = [&](bool cluster) {
-    const auto needs = [&](Pass each) {
-      return MmaTiling(band.units, dtype, each, cluster).shared_bytes;
-    };
-    return std::max(needs(Pass::kForward), needs(Pass::kBackward)) <= device.shared_bytes;
-  };
   const bool rounds = element_bytes(dtype) == 2 || (dtype == Dtype::kFloat32 && options.tf32);
-  if (options.mma && rounds && config.cell == Cell::kLstm && device.architecture >= 80) {
-    const bool alone = band.units <= kLoneBlock.max_units && fits(false);
-    const bool clusters = device.architecture >= 90 && device.clusters;
-    if (alone ||
-        (clusters && band.units <= kMaxClusterBlocks * kClusterBlock.max_units && fits(true))) {
+  if (options.mma && rounds && is_gated(config.cell) && device.architecture >= 80) {
+    if (const auto block = choose_block(band.units, dtype, batch, directions, device)) {
       band.method = Method::kMmaLoop;
-      band.mma = MmaTiling(band.units, dtype, pass, !alone);
+      band.mma = MmaTiling(band.units, dtype, pass, *block);
       return;
     }
   }
 
   band.method = band.units <= kMaxBlockUnits ? Method::kPlainLoop : Method::kStepwise;
   if (band.method == Method::kPlainLoop) {
-    band.tiling =
-        Tiling(config, band.units, pass, std::max(element_bytes(dtype), 4), sequences, device);
+    band.tiling = Tiling(config, band.units, pass, std::max(element_bytes(dtype), 4),
+                         batch * directions, device);
   }
 }
 
-// The numbers saved for each firing of a unit: its gates, h, and an LSTM's previous c.
+// The numbers saved for each firing of a unit: its gates, h, and a gated unit's previous c.
 int64_t record_width(const LayerConfig& config) {
-  return config.gates() + (config.cell == Cell::kLstm ? 2 : 1);
+  return sums_per_unit(config.cell) + (is_gated(config.cell) ? 2 : 1);
 }
 
 template <class T>
@@ -88,11 +102,24 @@ Device::Device(int index) : index(index) {
   };
   read(&processors, cudaDevAttrMultiProcessorCount);
   read(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  read(&clusters, cudaDevAttrClusterLaunch);
   cudaFuncAttributes attributes;
   check(cudaSetDevice(index), "select the device");
   check(cudaFuncGetAttributes(&attributes, upload_kernel), "load the kernels");
   architecture = attributes.ptxVersion;
+
+  resident_clusters[1] = processors;
+  int has_clusters = 0;
+  read(&has_clusters, cudaDevAttrClusterLaunch);
+  if (!has_clusters || architecture < 90) return;
+  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
+    // With all of the shared memory, each block has a multiprocessor to itself.
+    const Launch shape{dim3(blocks), kMaxThreads, static_cast<size_t>(shared_bytes), blocks};
+    const LaunchConfig config(upload_kernel, shape, *this, nullptr);
+    if (cudaOccupancyMaxActiveClusters(&resident_clusters[blocks], upload_kernel, &config)) {
+      resident_clusters[blocks] = 0;  // it has no clusters of this size
+      cudaGetLastError();
+    }
+  }
 }
 
 std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config) {
@@ -113,7 +140,7 @@ std::vector<std::string> describe_methods(const LayerConfig& config, Dtype dtype
     plan.units = static_cast<int>(band.size);
     bool on_chip = true;
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
-      choose_method(plan, config, dtype, pass, INT64_MAX, options, device);
+      choose_method(plan, config, dtype, pass, INT32_MAX, 1, options, device);
       on_chip = on_chip && plan.tiling.on_chip();
     }
     names.push_back(on_chip ? kNames[static_cast<int>(plan.method)] : "streamed");
@@ -139,7 +166,7 @@ Plan<T>::Plan(const Problem& problem, Pass pass, const Window& window, bool save
   layout.clock = problem.clock;
   layout.inputs = static_cast<int>(problem.input_size);
   layout.hidden = static_cast<int>(config.hidden_size);
-  layout.gates = static_cast<int>(config.gates());
+  layout.gates = sums_per_unit(config.cell);
   layout.directions = static_cast<int>(problem.directions);
   layout.cell = config.cell;
   layout.dtype = problem.input.dtype;
@@ -202,7 +229,7 @@ void Plan<T>::add_band(const Band& band) {
   for (const Segment& segment : band.segments) {
     segments_.push_back({static_cast<int>(segment.offset), static_cast<int>(segment.unit)});
   }
-  choose_method(plan, problem_.config, layout.dtype, pass, problem_.batch * problem_.directions,
+  choose_method(plan, problem_.config, layout.dtype, pass, problem_.batch, problem_.directions,
                 context.options, context.stream.device);
   place_columns(plan);
 
@@ -312,7 +339,7 @@ void Plan<T>::place_rows(BandPlan& band) {
   band.width = groups.empty() ? band.input_end : groups.front().width;
 }
 
-// `record_widths` bounds the total. An LSTM's gates come first, where they are aligned.
+// `record_widths` bounds the total. Gates come first, where they are aligned.
 template <class T>
 void Plan<T>::place_in_reserve() {
   const auto place = [&](int64_t BandPlan::* buffer, int width, int64_t rows_before) {
@@ -324,7 +351,7 @@ void Plan<T>::place_in_reserve() {
   };
   place(&BandPlan::gates, layout.gates, 0);
   place(&BandPlan::h, 1, layout.batch);
-  if (layout.lstm() && layout.save) place(&BandPlan::c_before, 1, 0);
+  if (layout.gated() && layout.save) place(&BandPlan::c_before, 1, 0);
 }
 
 template <class T>

@@ -60,7 +60,7 @@ class Recurrence {
       const T part = output[slice * 4 * kLine];
       totals.at[slice % 4] = slice < 4 ? part : totals.at[slice % 4] + part;
     }
-    return (totals.at[0] + totals.at[1]) + (totals.at[2] + totals.at[3]);
+    return totals.sum();
   }
 
   CWT_DEVICE void add_gate_sums(const T* output, Quad<T>& totals) const {

@@ -41,6 +41,8 @@ struct alignas(16) Quad {
 #pragma unroll
     for (int i = 0; i < 4; ++i) at[i] += other.at[i] * factor;
   }
+
+  CWT_DEVICE T sum() const { return (at[0] + at[1]) + (at[2] + at[3]); }
 };
 
 template <class Element>

@@ -17,6 +17,11 @@ namespace cwt::cuda {
 
 enum class Pass { kForward, kBackward };
 
+CWT_INLINE constexpr bool is_gated(Cell cell) { return cell == Cell::kLstm || cell == Cell::kGru; }
+
+// A GRU has four sums too, since what the input and h add to its candidate stay apart.
+CWT_INLINE constexpr int sums_per_unit(Cell cell) { return is_gated(cell) ? 4 : 1; }
+
 // A block has a thread for each unit. Wider bands are stepped from the host.
 constexpr int kMaxBlockUnits = kMaxThreads;
 
@@ -25,7 +30,7 @@ constexpr int kMaxBlockUnits = kMaxThreads;
 constexpr int kFewSlots = 4, kSomeSlots = 8, kManySlots = 12;
 
 // Bounds on the number of slices, from the size of a slice and of a block. The second is for the
-// forward pass of an LSTM, which has four times as many outputs.
+// forward pass of a gated cell, which has four times as many outputs.
 CWT_INLINE constexpr int max_slices(int register_slots) {
   return register_slots == kFewSlots ? 16 : register_slots == kSomeSlots ? 11 : 9;
 }
@@ -55,7 +60,7 @@ struct Tiling {
 
   Tiling(const LayerConfig& config, int units, Pass pass, int scalar_bytes, int64_t sequences,
          const Device& device) {
-    const int sums = static_cast<int>(config.gates()) * units;
+    const int sums = sums_per_unit(config.cell) * units;
     const int input_quads = ceil_div(pass == Pass::kForward ? units : sums, 4);
     const int quads = ceil_div(pass == Pass::kForward ? sums : units, 4);
     const int left_over = quads - kMaxThreads / 2;
@@ -81,7 +86,7 @@ struct Tiling {
     const bool crowded = sequences > int64_t{device.processors} * resident;
     rows = single && crowded && 2 * units <= kMaxThreads ? 2 : 1;
 
-    const bool gate_outputs = pass == Pass::kForward && config.cell == Cell::kLstm;
+    const bool gate_outputs = pass == Pass::kForward && is_gated(config.cell);
     padded_slices = remainder.quads ? kMaxRemainderSlices
                     : gate_outputs  ? kMaxGateSlices
                                     : max_slices(register_slots);

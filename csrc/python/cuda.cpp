@@ -41,14 +41,13 @@ class TorchLibrary : public Library {
   Cublas cublas_;
 };
 
-void check_supported(const LayerConfig& config, Dtype dtype) {
-  require(config.cell != Cell::kGru, "the CUDA kernels do not take the GRU cell");
+void check_supported(Dtype dtype) {
   require(dtype != Dtype::kInt64, "input must be floating-point");
 }
 
 // Kernels skip an absent tensor, and reach a given one through its strides.
 void check_call(const Problem& problem, const Results& results, const Device& device) {
-  check_supported(problem.config, problem.input.dtype);
+  check_supported(problem.input.dtype);
   require(problem.input.device == device.index, "input is on the wrong device");
   const int64_t width = problem.directions * problem.config.hidden_size;
   if (results.output) problem.expect_sequence("output", results.output, width);
@@ -93,7 +92,7 @@ void run_backward(const LayerConfig& config, View input, View batch_sizes, View 
 // `like` is any tensor of the call's dtype.
 std::vector<std::string> methods(const LayerConfig& config, View like, const Settings& settings,
                                  const Device& device) {
-  check_supported(config, like.dtype);
+  check_supported(like.dtype);
   return describe_methods(config, like.dtype, options_from(settings), device);
 }
 

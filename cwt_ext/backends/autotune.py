@@ -143,7 +143,7 @@ def _stock_path(config: LayerConfig) -> Path:
 
 
 def _native_paths(config: LayerConfig, dtype: torch.dtype, device: torch.device) -> list[Path]:
-    if config.cell == "gru" or dtype not in self_check.TOLERANCES:
+    if dtype not in self_check.TOLERANCES:
         return []
     on_tensor_cores = "mma" in cuda.kernels(True).methods(config, dtype, device)
     paths = NATIVE if on_tensor_cores else NATIVE[1:]

@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     def call(self, random: Callable[..., Tensor]) -> Call:
         config, steps, batch = self.config, self.lengths[0], len(self.lengths)
         hidden, lstm = config.hidden_size, config.cell == "lstm"
-        rows = 4 * hidden if lstm else hidden
+        rows = {"lstm": 4, "gru": 3}.get(config.cell, 1) * hidden
         shapes = [(rows, self.inputs), (rows, hidden), *[(rows,), (rows,)] * config.bias]
         weights = [random(*shape) / shape[-1] ** 0.5 for shape in shapes * config.directions]
         h0, c0 = (

@@ -143,10 +143,10 @@ def _take_shortcut(
 
 
 def _stays_in_float32(call: Call) -> bool:
-    """Under autocast torch's GRU, and its LSTM on packed rows, return the dtype of their state."""
+    """Under CPU autocast, torch's GRU and its LSTM on packed rows return their state's dtype."""
     cell, state = call.config.cell, call.input if call.h0 is None else call.h0
     by_steps = cell == "gru" or (cell == "lstm" and call.batch_sizes is not None)
-    return by_steps and state.dtype == torch.float32
+    return by_steps and state.is_cpu and state.dtype == torch.float32
 
 
 def _takes_dtype(call: Call) -> bool:

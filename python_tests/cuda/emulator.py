@@ -37,6 +37,7 @@ class Gpu(ctypes.Structure):
         ("processors", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
         ("architecture", ctypes.c_int),
+        ("largest_cluster", ctypes.c_int),
         ("stream", ctypes.c_long),
         ("seed", ctypes.c_int),
         ("launches", ctypes.c_int),
@@ -87,10 +88,14 @@ def load(flavour):
 
 
 @contextmanager
-def emulated(flavour="plain", processors=2, shared_bytes=H100_SHARED_BYTES, architecture=90):
+def emulated(
+    flavour="plain", processors=2, shared_bytes=H100_SHARED_BYTES, architecture=90, cluster=16
+):
     """Make `cwt_ext.backends.native.cuda` take CPU tensors. Yields the pretend `Gpu`."""
     module, gpu, gemm = load(flavour)
-    Gpu.__init__(gpu, processors, shared_bytes, architecture, 0x5EA, 1, 0, 0, 0, 0, b"\0", b"")
+    Gpu.__init__(
+        gpu, processors, shared_bytes, architecture, cluster, 0x5EA, 1, 0, 0, 0, 0, b"\0", b""
+    )
     cached = ("_device", "_native", "_record_widths", "_methods")
     with (
         mock.patch.multiple(

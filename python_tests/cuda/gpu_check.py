@@ -67,7 +67,7 @@ STAGES = {
     "shapes": benchmark(300, "shapes"),
     **{
         table: benchmark(90, table)
-        for table in ("bfloat16", "inference", "graph", "profile", "cpu")
+        for table in ("bfloat16", "inference", "gru", "graph", "profile", "cpu")
     },
 }
 SHORT, SHORT_SECONDS = ["kernels", "main"], 285

@@ -55,7 +55,7 @@ class Case:
 
     def call(self, device="cpu"):
         hidden, lstm = sum(self.sizes), self.cell == "lstm"
-        rows = 4 * hidden if lstm else hidden
+        rows = {"lstm": 4, "gru": 3}.get(self.cell, 1) * hidden
         shapes = [(rows, self.inputs), (rows, hidden), *[(rows,), (rows,)] * self.bias]
         weights = [torch.randn(shape) / (hidden + 1) ** 0.5 for shape in shapes * self.directions]
         batch, batch_sizes, shape = self.batch, None, (self.steps, self.batch)
@@ -145,10 +145,12 @@ def random_case(seed):
     groups = pick.randint(1, 4)
     steps, batch = pick.randint(1, 9), pick.randint(1, 5)
     lengths = sorted((pick.randint(1, steps) for _ in range(batch)), reverse=True)
+    cell = pick.choice(["lstm", "lstm", "lstm", "gru", "tanh", "relu"])
+    periods = [1] if cell == "gru" else [1, 1, 2, 2, 3, 4, 5, 6, 11]
     return Case(
-        periods=tuple(pick.choice([1, 1, 2, 2, 3, 4, 5, 6, 11]) for _ in range(groups)),
+        periods=tuple(pick.choice(periods) for _ in range(groups)),
         sizes=tuple(pick.randint(1, 9) for _ in range(groups)),
-        cell=pick.choice(["lstm", "lstm", "lstm", "tanh", "relu"]),
+        cell=cell,
         hold=pick.random() < 0.5,
         bias=pick.random() < 0.7,
         directions=pick.randint(1, 2),
@@ -191,6 +193,8 @@ AWKWARD = {
     "wide_tanh": Case((2,), (255,), cell="tanh", hold=True, batch=1, cublas=True),
     "stepwise": Case((1, 2), (257, 3), lengths=(3, 2, 1), directions=2, cublas=True),
     "stepwise_held": Case((2,), (257,), cell="relu", hold=True, lengths=(4, 1), inputs=1),
+    "gru": Case((1,), (67,), "gru", lengths=(4, 3, 1), directions=2, scratch=0),
+    "stepwise_gru": Case((1,), (257,), "gru", steps=3, batch=2, cublas=True),
     "split_products": Case((2,), (17,), steps=4, batch=67, inputs=66),
     "many_tracks": Case((2, 4, 6, 8, 10), (1,) * 5, steps=10, batch=1, directions=2),
     "long_tables": Case((2, 3), (2, 1), lengths=(500, 3), cublas=True),
@@ -222,13 +226,16 @@ MMA = {
         mma=True,
         **HALF,
     ),
-    "full_block": on_tensor_cores(128, BFLOAT, batch=8),
-    "shared_weights": on_tensor_cores(127, TF32),
-    "cluster_of_three": on_tensor_cores(129, HALF, lengths=(3, 2, 2), directions=2),
+    "full_block": on_tensor_cores(128, BFLOAT, batch=16),
+    "shared_weights": on_tensor_cores(127, TF32, batch=9),
+    "cluster_of_three": on_tensor_cores(65, TF32, steps=5),
+    "uneven_slices": on_tensor_cores(129, HALF, lengths=(3, 2, 2), directions=2),
     "two_clusters": on_tensor_cores(171, BFLOAT, batch=9, steps=2),
-    "widest_tf32_cluster": on_tensor_cores(256, TF32, steps=2),
+    "widest_tf32_cluster": on_tensor_cores(512, TF32, steps=2),
     "second_round": on_tensor_cores(300, HALF, steps=2),
     "widest_cluster": on_tensor_cores(512, HALF, steps=2, batch=2),
+    "gru": on_tensor_cores(40, TF32, cell="gru", lengths=(3, 3, 1), directions=2),
+    "gru_cluster": on_tensor_cores(150, HALF, cell="gru", steps=5),
 }
 
 # For a real GPU: enough rows that they share blocks there too, and products for cuBLAS.

@@ -287,7 +287,8 @@ def test_threads_that_meet_a_shape_together_decide_once(stopwatch):
         ("LSTM", "mma", True),
         ("LSTM", "stock", False),
         ("RNN", "plain", True),
-        ("GRU", "mma", False),
+        ("GRU", "mma", True),
+        ("GRU", "stock", False),
     ],
 )
 def test_torchs_layers_follow_the_choice(name, winner, ours, stopwatch, emulated_gpu):

@@ -46,6 +46,20 @@ def test_the_loop_on_tensor_cores(name, place):
     check(case, place)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        on_tensor_cores(129, HALF, lengths=(5, 2, 2), directions=2),
+        on_tensor_cores(256, TF32, cell="gru"),
+        on_tensor_cores(512, BFLOAT, steps=2),
+    ],
+)
+def test_emulated_clusters_of_wide_blocks(case):
+    with emulated(cluster=-(-case.sizes[0] // 64)):  # too few blocks for narrow ones
+        assert case.kernels.methods(case.config, case.dtype, None) == ["mma"]
+        check(case)
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_random_calls(seed, place):
     check(random_case(seed), place)
@@ -153,8 +167,9 @@ def test_emulated_gpus_with_less_shared_memory(kilobytes):
         (75, 64, "lstm", HALF, "plain", 120),
         (90, 227, "lstm", HALF, "mma", 512),
         (90, 227, "lstm", BFLOAT, "mma", 512),
-        (90, 227, "lstm", TF32, "mma", 256),
-        (90, 99, "lstm", HALF, "mma", 256),
+        (90, 227, "lstm", TF32, "mma", 512),
+        (90, 227, "gru", TF32, "mma", 512),
+        (90, 99, "lstm", HALF, "mma", 512),
         (80, 163, "lstm", HALF, "mma", 128),
         (80, 163, "lstm", TF32, "mma", 128),
         (80, 99, "lstm", HALF, "mma", 128),
@@ -165,8 +180,8 @@ def test_which_bands_fit_on_an_emulated_chip(
     architecture, kilobytes, cell, precision, method, widest
 ):
     def fits(units):
-        case = Case((1, 2), (units, 999), cell, mma=True, **precision)
-        return case.kernels.methods(case.config, case.dtype, None) == [method, "parallel"]
+        case = Case((1,), (units,), cell, mma=True, **precision)
+        return case.kernels.methods(case.config, case.dtype, None) == [method]
 
     with emulated(shared_bytes=kilobytes * 1024, architecture=architecture):
         assert [*filter(fits, range(1, 520))] == list(range(1, widest + 1))
@@ -233,12 +248,14 @@ def test_every_emulated_launch_is_checked(emulated_gpu):
             both_passes(case, case.call())
 
 
-def test_the_gru_cell_is_refused(place):
-    call = Case((1,), (2,), "tanh").call(place)
-    weights = [torch.cat([weight] * 3) for weight in call.weights]
-    call = call._replace(config=call.config._replace(cell="gru"), weights=weights)
-    with pytest.raises(RuntimeError, match="GRU"):
-        cuda.kernels().forward(call, False)
+@pytest.mark.parametrize("mma", [False, True])
+def test_an_infinite_input_saturates_a_gru(mma, place):
+    case = Case((1,), (5,), "gru", mma=mma, **TF32)
+    call = case.call(place)
+    call.input[1, 1, 1] = torch.inf
+    expected = reference.run(on_cpu_in_double(call)).output
+    found = case.kernels.forward(call, False)[0].output
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=0, atol=2e-3)
 
 
 def test_bad_arguments_are_refused(place):

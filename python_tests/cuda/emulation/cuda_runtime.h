@@ -6,6 +6,7 @@
 #include <set>
 
 #include "gpu.h"
+#include "mbarrier.h"
 #include "tensor_cores.h"
 
 #define __global__
@@ -15,10 +16,9 @@
 #define __launch_bounds__(...)
 #define __syncwarp() emulation::barrier(emulation::sync_warp, __FILE__, __LINE__)
 #define __syncthreads() emulation::barrier(emulation::sync_block, __FILE__, __LINE__)
-#define __cluster_barrier_arrive() \
-  emulation::barrier(emulation::arrive_in_cluster, __FILE__, __LINE__)
-#define __cluster_barrier_wait() emulation::barrier(emulation::wait_in_cluster, __FILE__, __LINE__)
-#define __cluster_map_shared_rank emulation::map_shared
+#define sync_cluster() emulation::barrier(emulation::meet_in_cluster, __FILE__, __LINE__)
+#define mbarrier_wait(...) \
+  emulation::barrier([&] { emulation::wait_for_phase(__VA_ARGS__); }, __FILE__, __LINE__)
 #define __float_as_uint std::bit_cast<uint32_t>
 #define __uint_as_float std::bit_cast<float>
 
@@ -28,7 +28,10 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaDevAttrClusterLaunch,
 };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributeNonPortableClusterSizeAllowed
+};
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 using cudaStream_t = struct CUstream_st*;
 
@@ -52,11 +55,13 @@ struct cudaLaunchConfig_t {
 };
 
 namespace emulation {
-inline std::set<void*> opted_in;  // kernels that may have over 48 KB of shared memory
+inline std::set<std::pair<void*, cudaFuncAttribute>> opted_in;  // to go beyond a usual limit
 inline std::mutex one_launch;
 }  // namespace emulation
 
 namespace cwt::cuda {
+using emulation::mbarrier_arrive, emulation::mbarrier_init, emulation::store_async;
+
 inline void* shared_memory() { return emulation::self->block->shared.data(); }
 }  // namespace cwt::cuda
 
@@ -80,10 +85,21 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel*) {
 }
 
 template <class Kernel>
-cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
-  if (bytes != emulation::emulated_gpu.shared_bytes) return cudaErrorInvalidValue;
-  emulation::opted_in.insert(reinterpret_cast<void*>(kernel));
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, int value) {
+  const int allowed[] = {emulation::emulated_gpu.shared_bytes, 1};
+  if (value != allowed[attribute]) return cudaErrorInvalidValue;
+  emulation::opted_in.emplace(reinterpret_cast<void*>(kernel), attribute);
   return cudaSuccess;
+}
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+// Clusters always have room for one, however few the multiprocessors.
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, Kernel*, const cudaLaunchConfig_t* config) {
+  const int blocks = config->attrs->val.clusterDim.x;
+  *count = std::max(emulation::emulated_gpu.processors / blocks, 1);
+  return blocks <= emulation::emulated_gpu.largest_cluster ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 template <class... Arguments>
@@ -95,13 +111,19 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   gridDim = config->gridDim;
   blockDim = config->blockDim;
   const auto within = [](size_t value, size_t most) { return value >= 1 && value <= most; };
-  const bool opted_in = emulation::opted_in.contains(reinterpret_cast<void*>(kernel));
+  const auto opted_in = [&](cudaFuncAttribute attribute) {
+    return emulation::opted_in.contains({reinterpret_cast<void*>(kernel), attribute});
+  };
+  const bool large_clusters = opted_in(cudaFuncAttributeNonPortableClusterSizeAllowed);
+  const bool much_shared = opted_in(cudaFuncAttributeMaxDynamicSharedMemorySize);
   const unsigned cluster = config->numAttrs ? config->attrs->val.clusterDim.x : 1;
   const bool allowed = within(gridDim.x, 0x7fffffff) && within(gridDim.y, 65535) &&
                        within(blockDim.x, cluster > 1 ? 256 : 512) && blockDim.x % 32 == 0 &&
-                       within(cluster, gpu.architecture >= 90 ? 8 : 1) &&
+                       within(cluster, gpu.architecture < 90 ? 1
+                                       : large_clusters      ? gpu.largest_cluster
+                                                             : 8) &&
                        gridDim.x % cluster == 0 &&
-                       config->dynamicSmemBytes <= (opted_in ? gpu.shared_bytes : 48u * 1024) &&
+                       config->dynamicSmemBytes <= (much_shared ? gpu.shared_bytes : 48u * 1024) &&
                        reinterpret_cast<long>(config->stream) == gpu.stream;
   if (++gpu.launches == gpu.failing_launch || !allowed) return cudaErrorInvalidValue;
   emulation::run_grid(config->dynamicSmemBytes, cluster, [&] { kernel(arguments...); });
