@@ -23,8 +23,8 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
-  message(FATAL_ERROR "The CUDA kernels need nvcc 12.1 or newer, not ${CMAKE_CUDA_COMPILER_VERSION}.")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
+  message(FATAL_ERROR "The CUDA kernels need nvcc 12 or newer, not ${CMAKE_CUDA_COMPILER_VERSION}.")
 endif()
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE supported

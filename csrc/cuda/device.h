@@ -37,9 +37,9 @@ inline void check(cudaError_t status, const char* action) {
 struct Device {
   int index;
   int processors = 0;
-  int shared_bytes = 0;  // that one block can opt in to
-  int architecture = 0;  // that the loaded kernels were compiled for, such as 80
-  int resident_clusters[kMaxClusterBlocks + 1] = {};  // of each size, at one time
+  int shared_bytes = 0;     // that one block can opt in to
+  int architecture = 0;     // that the loaded kernels were compiled for, such as 80
+  int largest_cluster = 1;  // blocks
 
   // Throws if the device cannot run this build's kernels.
   explicit Device(int index);

@@ -17,9 +17,7 @@ constexpr int kArchitecture = 90;
 #endif
 
 // A lone block's stand-in for the Mailbox.
-struct NoMailbox {
-  CWT_DEVICE NoMailbox(void*, int) {}
-};
+struct NoMailbox {};
 
 template <Block kBlock>
 using MailboxOf = std::conditional_t<in_cluster(kBlock), Mailbox, NoMailbox>;
@@ -59,7 +57,8 @@ struct ThreadCells {
   }
 };
 
-// Gives a thread's buffer row for one firing after another, and reads the table a firing early.
+// Gives a thread's buffer row for one firing after another. A cluster's barrier empties the L1
+// cache, so the table of rows is read a firing early.
 class RowCursor {
  public:
   CWT_DEVICE RowCursor(const Loop<float>& loop, int firing, int firings) : loop_(loop) {
@@ -107,7 +106,7 @@ CWT_DEVICE void forward_to_cluster(const ThreadCells<kBlock>& own, int blocks, i
     const int other = own.block + ahead;
     mailbox.send(place, values, other < blocks ? other : other - blocks);
   }
-  mailbox.arrive((blocks - 1) * kPieces * kFragmentBytes);
+  mailbox.arrive();
 }
 
 // Two warps have each half of the inner dimension, and each finishes half of the rows.
@@ -125,7 +124,7 @@ CWT_DEVICE void loop_forward(const Loop<float>& loop) {
   using Weights = Multiplier<kDtype, kBlock>;
   constexpr int kRows = thread_rows(kBlock), kSlices = slices(kBlock, Pass::kForward);
   const MmaTiling& tiling = loop.bands[0].mma;
-  MailboxOf<kBlock> mailbox(shared_at<char>(tiling.mailbox_start), tiling.warps());
+  const MailboxOf<kBlock> mailbox{};
   const Cells<float> cells = loop.cells().known_as<kCell, kDtype>();
   const ThreadCells<kBlock> own(loop, Pass::kForward);
   Walk walk(loop.firings(own.first_row), Pass::kForward);
@@ -245,7 +244,7 @@ CWT_DEVICE void loop_backward(const Loop<float>& loop) {
   using Weights = Multiplier<kDtype, kBlock>;
   constexpr int kRows = thread_rows(kBlock);
   const MmaTiling& tiling = loop.bands[0].mma;
-  MailboxOf<kBlock> mailbox(shared_at<char>(tiling.mailbox_start), tiling.warps());
+  const MailboxOf<kBlock> mailbox{};
   const Cells<float> cells = loop.cells().known_as<kCell, kDtype>();
   const ThreadCells<kBlock> own(loop, Pass::kBackward);
   Walk walk(loop.firings(own.first_row), Pass::kBackward);
@@ -295,7 +294,7 @@ CWT_DEVICE void loop_backward(const Loop<float>& loop) {
     if constexpr (in_cluster(kBlock)) {
       send_partials<1>(weights, tiling, own, partials, mailbox);
       buffer = tiling.sent_floats() - buffer;
-      mailbox.arrive(senders * kRows * kWarp * sizeof(float));
+      mailbox.arrive();
       mailbox.wait();
     } else {
       __syncthreads();
@@ -363,7 +362,7 @@ void run_mma_loop(const Plan<float>& plan, Span stage) {
   const dim3 grid(static_cast<unsigned>(ceil_div(layout.batch, kMmaRows) * tiling.blocks),
                   layout.directions);
   plan.context.stream.launch(
-      kernel, {grid, tiling.threads, static_cast<size_t>(tiling.shared_bytes()), tiling.blocks},
+      kernel, {grid, tiling.threads, static_cast<size_t>(tiling.shared_bytes), tiling.blocks},
       Loop<float>(plan, stage));
 }
 

@@ -20,8 +20,8 @@ constexpr int kMmaRows = 8, kWarpUnits = 8, kWarpOutputs = 32;
 constexpr int kTileWords = 16, kTileFragments = 4;
 constexpr int kFragmentBytes = 16, kTileBytes = kMmaRows * kTileWords * 4;
 
-// A band has a block to itself, or is shared by a cluster. Narrow blocks take a firing soonest,
-// but leave room for fewer clusters.
+// A band has a block to itself, or is shared by a cluster. Narrow blocks hold more weights
+// between them, but leave room for fewer clusters.
 enum class Block { kNarrow, kWide, kLone };
 
 constexpr int kMaxMmaUnits = 512;
@@ -49,15 +49,13 @@ CWT_INLINE constexpr int slices(Block block, Pass pass) {
 }
 
 struct MmaTiling {
-  static constexpr int kMailboxBytes = 16;
-
   Block block = Block::kLone;
   int blocks = 0, block_units = 0, threads = 0, slices = 1;
   int depth = 0;  // of a tile, in elements
   // A warp multiplies `round_tiles` of the B operand's. Backward, it may take a second run.
   int operand_tiles = 0, round_tiles = 0, rounds = 1;
   // Offsets into shared memory, in bytes. The B operand is first; forward, it has two buffers.
-  int partials_start = 0, weights_start = 0, mailbox_start = 0;
+  int partials_start = 0, weights_start = 0, shared_bytes = 0;
 
   MmaTiling() = default;
 
@@ -76,10 +74,8 @@ struct MmaTiling {
         forward ? (slices - 1) * 4 * threads : (in_cluster(block) ? 2 : 1) * sent_floats();
     weights_start = partials_start + partial_floats * static_cast<int>(sizeof(float));
     const int overflow = std::max(tiles() - register_tiles(block), 0);
-    mailbox_start = weights_start + overflow * kTileFragments * threads * kFragmentBytes;
+    shared_bytes = weights_start + overflow * kTileFragments * threads * kFragmentBytes;
   }
-
-  int shared_bytes() const { return mailbox_start + (in_cluster(block) ? kMailboxBytes : 0); }
 
   CWT_INLINE int warps() const { return threads / kWarp; }
   CWT_INLINE int tiles() const { return rounds * round_tiles; }

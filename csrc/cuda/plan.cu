@@ -36,37 +36,30 @@ void upload(const std::vector<int64_t>& words, int64_t* target, const Stream& st
   }
 }
 
-// The block that takes the batch in the fewest waves, and among those the narrowest.
-std::optional<Block> choose_block(int units, Dtype dtype, int64_t batch, int64_t directions,
-                                  const Device& device) {
-  std::optional<Block> best;
-  int64_t fewest = INT64_MAX;
-  for (const Block block : {Block::kNarrow, Block::kWide, Block::kLone}) {
-    const bool suits = in_cluster(block) ? units > max_units(Block::kWide) && units <= kMaxMmaUnits
-                                         : units <= max_units(block);
-    if (!suits) continue;
+// The widest block that holds the band, since it has the fewest others to wait for.
+std::optional<Block> choose_block(int units, Dtype dtype, const Device& device) {
+  for (const Block block : {Block::kLone, Block::kWide, Block::kNarrow}) {
+    if (units > (in_cluster(block) ? kMaxMmaUnits : max_units(block))) continue;
     const MmaTiling forward(units, dtype, Pass::kForward, block);
     const MmaTiling backward(units, dtype, Pass::kBackward, block);
-    const int resident = device.resident_clusters[forward.blocks];
-    if (resident == 0 ||
-        std::max(forward.shared_bytes(), backward.shared_bytes()) > device.shared_bytes) {
-      continue;
+    const bool launches =
+        !in_cluster(block) || (forward.blocks > 1 && forward.blocks <= device.largest_cluster);
+    if (launches && std::max(forward.shared_bytes, backward.shared_bytes) <= device.shared_bytes) {
+      return block;
     }
-    const int64_t waves = ceil_div(ceil_div(batch, kMmaRows) * directions, resident);
-    if (waves < fewest) best = block, fewest = waves;
   }
-  return best;
+  return {};
 }
 
 // Sets the band's method, and its tiling for `pass`.
-void choose_method(BandPlan& band, const LayerConfig& config, Dtype dtype, Pass pass, int64_t batch,
-                   int64_t directions, const Options& options, const Device& device) {
+void choose_method(BandPlan& band, const LayerConfig& config, Dtype dtype, Pass pass,
+                   int64_t sequences, const Options& options, const Device& device) {
   band.method = Method::kParallel;
   if (!keeps_state(band.period, config.hold)) return;
 
   const bool rounds = element_bytes(dtype) == 2 || (dtype == Dtype::kFloat32 && options.tf32);
   if (options.mma && rounds && is_gated(config.cell) && device.architecture >= 80) {
-    if (const auto block = choose_block(band.units, dtype, batch, directions, device)) {
+    if (const auto block = choose_block(band.units, dtype, device)) {
       band.method = Method::kMmaLoop;
       band.mma = MmaTiling(band.units, dtype, pass, *block);
       return;
@@ -75,8 +68,8 @@ void choose_method(BandPlan& band, const LayerConfig& config, Dtype dtype, Pass 
 
   band.method = band.units <= kMaxBlockUnits ? Method::kPlainLoop : Method::kStepwise;
   if (band.method == Method::kPlainLoop) {
-    band.tiling = Tiling(config, band.units, pass, std::max(element_bytes(dtype), 4),
-                         batch * directions, device);
+    band.tiling =
+        Tiling(config, band.units, pass, std::max(element_bytes(dtype), 4), sequences, device);
   }
 }
 
@@ -107,19 +100,17 @@ Device::Device(int index) : index(index) {
   check(cudaFuncGetAttributes(&attributes, upload_kernel), "load the kernels");
   architecture = attributes.ptxVersion;
 
-  resident_clusters[1] = processors;
   int has_clusters = 0;
   read(&has_clusters, cudaDevAttrClusterLaunch);
   if (!has_clusters || architecture < 90) return;
-  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
-    // With all of the shared memory, each block has a multiprocessor to itself.
-    const Launch shape{dim3(blocks), kMaxThreads, static_cast<size_t>(shared_bytes), blocks};
-    const LaunchConfig config(upload_kernel, shape, *this, nullptr);
-    if (cudaOccupancyMaxActiveClusters(&resident_clusters[blocks], upload_kernel, &config)) {
-      resident_clusters[blocks] = 0;  // it has no clusters of this size
-      cudaGetLastError();
-    }
-  }
+  // With all of the shared memory, each block has a multiprocessor to itself.
+  const Launch shape{dim3(kMaxClusterBlocks), kMaxThreads, static_cast<size_t>(shared_bytes),
+                     kMaxClusterBlocks};
+  const LaunchConfig config(upload_kernel, shape, *this, nullptr);
+  int resident = 0;
+  const bool allowed =
+      cudaOccupancyMaxActiveClusters(&resident, upload_kernel, &config) == cudaSuccess;
+  largest_cluster = allowed && resident > 0 ? kMaxClusterBlocks : kPortableClusterBlocks;
 }
 
 std::vector<std::pair<int64_t, int64_t>> record_widths(const LayerConfig& config) {
@@ -140,7 +131,7 @@ std::vector<std::string> describe_methods(const LayerConfig& config, Dtype dtype
     plan.units = static_cast<int>(band.size);
     bool on_chip = true;
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
-      choose_method(plan, config, dtype, pass, INT32_MAX, 1, options, device);
+      choose_method(plan, config, dtype, pass, INT64_MAX, options, device);
       on_chip = on_chip && plan.tiling.on_chip();
     }
     names.push_back(on_chip ? kNames[static_cast<int>(plan.method)] : "streamed");
@@ -229,7 +220,7 @@ void Plan<T>::add_band(const Band& band) {
   for (const Segment& segment : band.segments) {
     segments_.push_back({static_cast<int>(segment.offset), static_cast<int>(segment.unit)});
   }
-  choose_method(plan, problem_.config, layout.dtype, pass, problem_.batch, problem_.directions,
+  choose_method(plan, problem_.config, layout.dtype, pass, problem_.batch * problem_.directions,
                 context.options, context.stream.device);
   place_columns(plan);
 

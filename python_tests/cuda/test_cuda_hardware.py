@@ -21,7 +21,7 @@ LARGE = {
     "wide_stepwise": Case((1,), (768,), steps=6, batch=64, inputs=64),
     "many_clusters": Case((1,), (200,), steps=5, batch=515, inputs=16),
     "many_full_blocks": Case((1,), (128,), steps=5, batch=1031, inputs=16),
-    "wide_blocks": Case((1,), (500,), steps=5, batch=115, inputs=16),
+    "many_large_clusters": Case((1,), (500,), steps=5, batch=115, inputs=16),
     "long_gru": Case((1,), (200,), "gru", steps=300, batch=20, inputs=16),
     "long_cluster": Case((1,), (512,), steps=100, batch=9, inputs=16),
     "taller_than_a_grid": Case((1, 2), (2, 1), steps=2, batch=70_000),

@@ -46,18 +46,17 @@ def test_the_loop_on_tensor_cores(name, place):
     check(case, place)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        on_tensor_cores(129, HALF, lengths=(5, 2, 2), directions=2),
-        on_tensor_cores(256, TF32, cell="gru"),
-        on_tensor_cores(512, BFLOAT, steps=2),
-    ],
-)
-def test_emulated_clusters_of_wide_blocks(case):
-    with emulated(cluster=-(-case.sizes[0] // 64)):  # too few blocks for narrow ones
-        assert case.kernels.methods(case.config, case.dtype, None) == ["mma"]
-        check(case)
+def test_an_emulated_gpu_without_large_clusters():
+    with emulated(cluster=8):
+        for units, method in ((256, "mma"), (257, "stepwise")):
+            case = on_tensor_cores(units, TF32, steps=2)
+            assert case.kernels.methods(case.config, case.dtype, None) == [method]
+            check(case)
+
+
+def test_emulated_narrow_blocks_share_an_odd_number_of_tiles():
+    with emulated(shared_bytes=99 * 1024):
+        check(on_tensor_cores(257, HALF, cell="gru", lengths=(4, 3, 1), directions=2))
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -11,10 +11,10 @@ BARRIERS = [
     f"{source.name}:{number}"
     for source in sorted((ROOT / "csrc/cuda").glob("*.cu*"))
     for number, line in enumerate(source.read_text().splitlines(), 1)
-    if re.search(r"^ +(__syncthreads|__syncwarp|sync_cluster|mbarrier_wait)\(", line)
+    if re.search(r"__(syncthreads|syncwarp|cluster_barrier_\w+)\(\);", line)
 ]
 CASES = {
-    "mma_loop.cu": [on_tensor_cores(40, HALF), on_tensor_cores(129, HALF)],
+    "mma_loop.cu": [on_tensor_cores(40, HALF), on_tensor_cores(257, TF32)],
     "mailbox.cuh": [on_tensor_cores(129, HALF)],
     "recurrence.cuh": [Case((1,), (40,), steps=3, batch=1, cublas=True)],
     "product.cuh": [Case((2,), (20,), steps=4, batch=2)],

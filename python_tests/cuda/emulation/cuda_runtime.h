@@ -6,7 +6,6 @@
 #include <set>
 
 #include "gpu.h"
-#include "mbarrier.h"
 #include "tensor_cores.h"
 
 #define __global__
@@ -16,9 +15,10 @@
 #define __launch_bounds__(...)
 #define __syncwarp() emulation::barrier(emulation::sync_warp, __FILE__, __LINE__)
 #define __syncthreads() emulation::barrier(emulation::sync_block, __FILE__, __LINE__)
-#define sync_cluster() emulation::barrier(emulation::meet_in_cluster, __FILE__, __LINE__)
-#define mbarrier_wait(...) \
-  emulation::barrier([&] { emulation::wait_for_phase(__VA_ARGS__); }, __FILE__, __LINE__)
+#define __cluster_barrier_arrive() \
+  emulation::barrier(emulation::arrive_in_cluster, __FILE__, __LINE__)
+#define __cluster_barrier_wait() emulation::barrier(emulation::wait_in_cluster, __FILE__, __LINE__)
+#define __cluster_map_shared_rank emulation::map_shared
 #define __float_as_uint std::bit_cast<uint32_t>
 #define __uint_as_float std::bit_cast<float>
 
@@ -60,8 +60,6 @@ inline std::mutex one_launch;
 }  // namespace emulation
 
 namespace cwt::cuda {
-using emulation::mbarrier_arrive, emulation::mbarrier_init, emulation::store_async;
-
 inline void* shared_memory() { return emulation::self->block->shared.data(); }
 }  // namespace cwt::cuda
 
@@ -92,13 +90,10 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute attribute, in
   return cudaSuccess;
 }
 
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-
-// Clusters always have room for one, however few the multiprocessors.
 template <class Kernel>
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, Kernel*, const cudaLaunchConfig_t* config) {
   const int blocks = config->attrs->val.clusterDim.x;
-  *count = std::max(emulation::emulated_gpu.processors / blocks, 1);
+  *count = 1;
   return blocks <= emulation::emulated_gpu.largest_cluster ? cudaSuccess : cudaErrorInvalidValue;
 }
 

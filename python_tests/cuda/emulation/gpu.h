@@ -11,7 +11,6 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <map>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -50,16 +49,10 @@ struct Warp {
   float a[2][16][16], b[2][8][16];  // operands of `mma`, whose calls take turns
 };
 
-struct Mbarrier {
-  int arrivals, pending;
-  long bytes = 0, phases = 0;  // the bytes that are expected and have not come
-};
-
 struct Block {
   dim3 index;
   std::vector<unsigned char> shared;
   std::vector<Warp> warps;
-  std::map<long, Mbarrier> mbarriers;  // by their place in shared memory
   long arrivals = 0;
   bool started = false;
   unsigned finished = 0;  // threads
@@ -140,14 +133,22 @@ inline void sync_block() {
   wait_until(++self->block->arrivals, ++self->block_barriers * blockDim.x);
 }
 
-inline void meet_in_cluster() {
-  wait_until(++cluster.arrivals, ++self->cluster_barriers * blockDim.x * cluster.blocks.size());
+inline void arrive_in_cluster() { ++cluster.arrivals, ++self->cluster_barriers; }
+
+inline void wait_in_cluster() {
+  wait_until(cluster.arrivals, self->cluster_barriers * blockDim.x * cluster.blocks.size());
 }
 
-template <class Action>
-void barrier(Action action, const char* file, int line) {
+inline void barrier(void (*action)(), const char* file, int line) {
   const char* removed = emulated_gpu.no_barrier;
   if (!*removed || !(std::string(file) + ":" + std::to_string(line)).ends_with(removed)) action();
+}
+
+inline void* map_shared(const void* own, unsigned rank) {
+  Block& other = cluster.blocks.at(rank);
+  if (!other.started || other.finished == blockDim.x) fault = "that block is not running";
+  return other.shared.data() +
+         (static_cast<const unsigned char*>(own) - self->block->shared.data());
 }
 
 // Takes `count` parts in a random order, again and again until none moves. Says whether any did.
