@@ -89,7 +89,8 @@ def _require_sizes(schema: Schema, calibration: Calibration, settings: Settings)
             whole = len(column.centre) == len(column.scale) == len(schema.series)
             _require(whole and min(column.scale) > 0, f"{column.name!r} lacks a scale")
     targets = len(schema.targets)
-    shapes = [(len(settings.intervals), schema.layout.steps, targets), (targets,), (), (targets,)]
+    widths = (len(settings.intervals), schema.layout.steps, targets)
+    shapes = [widths, (targets,), (), (targets,), ()]
     for values, shape in zip(vars(calibration).values(), shapes, strict=True):
         _require(values.shape == shape and np.isfinite(values).all(), "the intervals are unusable")
 

@@ -31,7 +31,7 @@ from cwt_ext.tables import Table
 _FEWEST_WINDOWS = {"training": 8, "validation": 2}
 _FEWEST_ERRORS = 3
 _HORIZONS_TO_CALIBRATE = 20
-_WINDOWS_COMPARED = 512
+_WINDOWS_COMPARED, _WINDOWS_FOR_DRIFT = 512, 8_192
 
 
 class _TooFewRows(InputError):
@@ -58,8 +58,7 @@ class _Plan:
             for name, part in {"training": TRAIN, "validation": VALIDATION}.items()
         )
         checked, tested = (
-            data.at_time_of_day(data.origins(parts == part), settings.origin_time)
-            for part in (VALIDATION, TEST)
+            data.origins(parts == part, settings.origin_time) for part in (VALIDATION, TEST)
         )
         for name, origins in {"validation": checked, "test": tested}.items():
             if not len(origins):
@@ -113,7 +112,7 @@ def fit_table(
     _follow_rank_zero(model, run.ranks)
 
     forecast = point_forecast(model, plan.calibrating, plan.checked)
-    actual = plan.calibrating.actual[plan.checked[:, None] + np.array(schema.layout.leads)]
+    actual = plan.calibrating.actual[plan.calibrating.horizons(plan.checked)]
     squares = np.ma.masked_invalid(np.square(forecast - actual))
     learnt = data.learnable(parts < TEST, settings.origin_time)
     data.measure(parts < TEST)
@@ -166,11 +165,17 @@ def _calibrate(model: Model, plan: _Plan, forecast: np.ndarray, settings: Settin
     data, origins = plan.calibrating, plan.checked
     wanted = _HORIZONS_TO_CALIBRATE * data.schema.layout.steps
     if len(origins) < wanted and len(plan.train) and not _learns_everything(settings):
-        earlier = data.at_time_of_day(data.origins(plan.parts < TEST), settings.origin_time)
+        earlier = data.origins(plan.parts < TEST, settings.origin_time)
         origins = np.sort(earlier[np.argsort(data.times[earlier], kind="stable")[-wanted:]])
         forecast = point_forecast(model, data, origins)
     short_history = _cost_of_short_history(model, data, origins, forecast)
-    return Calibration.fit(data, origins, forecast, settings.intervals, short_history)
+    calibration = Calibration.fit(data, origins, forecast, settings.intervals, short_history)
+    if settings.horizon:
+        return calibration
+    origins = np.union1d(plan.train, plan.validation)
+    origins = spread_out(torch.from_numpy(origins), _WINDOWS_FOR_DRIFT).numpy()
+    forecast = point_forecast(model, data, origins)
+    return calibration.allowing_for_drift(data, origins, forecast, settings.intervals)
 
 
 def _cost_of_short_history(
@@ -183,7 +188,7 @@ def _cost_of_short_history(
     some = spread_out(torch.arange(len(origins)), _WINDOWS_COMPARED).numpy()
     cut, rows = copy(data), torch.arange(len(windows.inputs), device=windows.device)
     cut.windows = replace(windows, earliest=windows.earliest.maximum(rows - layout.window + 1))
-    actual = data.actual[origins[some, None] + np.array(layout.leads)]
+    actual = data.actual[data.horizons(origins[some])]
     short, whole = (
         np.nansum(np.abs(each - actual) / data.scale(origins[some]), axis=(0, 1))
         for each in (point_forecast(model, cut, origins[some]), forecast[some])

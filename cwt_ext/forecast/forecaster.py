@@ -142,7 +142,7 @@ class Forecaster:
         if self.fitted.summary.get("not_backtested"):  # too short for whole horizons
             tidy = padded(tidy, schema.horizon)
         data = Dataset(tidy, schema, self.settings.torch_device)
-        origins = data.at_time_of_day(data.origins(seen.unseen(data)), self.settings.origin_time)
+        origins = data.origins(seen.unseen(data), self.settings.origin_time)
         frame = pd.DataFrame()
         if len(origins):
             outcome, samples = self.outcome(data, origins, lab), None
@@ -260,11 +260,10 @@ class Forecaster:
     ) -> np.ndarray:
         """The intervals follow the latest errors on rows that the model has not seen."""
         fitted, count = self.fitted, len(origins)
-        unseen = data.at_time_of_day(
-            data.origins(fitted.seen.unseen(data)), self.settings.origin_time
-        )
+        unseen = data.origins(fitted.seen.unseen(data), self.settings.origin_time)
         if len(earlier := np.setdiff1d(unseen, origins)):
-            earlier = np.sort(earlier[np.argsort(data.times[earlier])[-_MOST_TRACKED:]])
+            most = min(_MOST_TRACKED, int(fitted.calibration.memory) * len(data.table.spans))
+            earlier = np.sort(earlier[np.argsort(data.times[earlier])[-most:]])
             origins = np.concatenate([origins, earlier])
             forecast = np.concatenate([forecast, point_forecast(fitted.model, data, earlier)])
         levels = self.settings.intervals

@@ -91,5 +91,16 @@ def _profiles_from_extremes(schema: Description, tensors: Tensors) -> None:
             }
 
 
-_STEPS: list[Callable[[Description, Tensors], None]] = [_from_1]
+def _from_2(description: Description, tensors: Tensors) -> None:
+    """It discounted no outliers, and gave no weight to three earlier values of a known input."""
+    tensors["calibration.memory"] = torch.tensor(2_048)
+    for name in [name for name in tensors if name.endswith("structural.candidates")]:
+        tensors[name.replace("candidates", "discounts_outliers")] = torch.tensor(False)
+    name = "model.network.step_inputs.weight"
+    if name in tensors and description["settings"]["linear"]:
+        known = sum(len(column["categories"]) or 1 for column in description["schema"]["known"])
+        tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, 3 * known))
+
+
+_STEPS: list[Callable[[Description, Tensors], None]] = [_from_1, _from_2]
 FORMAT = len(_STEPS) + 1

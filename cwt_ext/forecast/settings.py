@@ -47,11 +47,11 @@ class Settings:
     linear: bool = True
     calendar: bool = True
     # Training.
-    batch_size: int = 64
-    lr: float = 5e-3
+    batch_size: int = 128
+    lr: float = 0.02
     weight_decay: float = 0.03
     clip: float = 1.0
-    epochs: int = 30
+    epochs: int = 24
     patience: int = 4
     seed: int = 0
     device: str = "auto"

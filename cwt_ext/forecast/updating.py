@@ -58,7 +58,7 @@ def updated(
     result = replace(fitted, seen=fitted.seen.advanced(data, taken), summary=dict(fitted.summary))
 
     usable = taken & ~_leapt(data, ~untrained) if trial else taken
-    fresh = data.at_time_of_day(data.origins(untrained & usable), settings.origin_time)
+    fresh = data.origins(untrained & usable, settings.origin_time)
     if len(news := fresh[unseen[fresh + settings.horizon]]):
         forecast = point_forecast(fitted.model, data, news)
         result.calibration = fitted.calibration.updated(data, news, forecast, settings.intervals)
@@ -128,7 +128,7 @@ def _objection(
     train(candidate, earlier)
 
     def errors(model: Model) -> np.ndarray:
-        actual = data.actual[later[:, None] + np.array(data.schema.layout.leads)]
+        actual = data.actual[data.horizons(later)]
         scaled = (point_forecast(model, data, later) - actual) / data.scale(later)
         squares = np.nansum(scaled**2, axis=(1, 2))
         return np.array([block.mean() for block in np.array_split(squares, _BLOCKS)])

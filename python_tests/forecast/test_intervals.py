@@ -27,11 +27,26 @@ def test_coverage_recovers_when_the_errors_grow():
     assert held(model.backtest(table), 80) < 0.5
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the training range")
 def test_a_forecast_has_the_interval_that_the_back_test_gave_it():
     table = walk_that_starts_to_trend()
     model = small(24, 8, model="persistence", split=(500, 500)).fit(table, "y")
-    then, now = model.backtest(table).query("origin == 1500"), model.predict(table[:1501])
-    np.testing.assert_allclose(now[["lower_95", "upper_80"]], then[["lower_95", "upper_80"]])
+    result = model.backtest(table)
+    for origin, tolerance in {1500: 1e-7, 2900: 0.15}.items():  # it replays 512 origins at most
+        then, now = result[result["origin"] == origin], model.predict(table[: origin + 1])
+        for end in ("lower_95", "upper_80"):
+            widths = (each[end] - each["forecast"] for each in (now, then))
+            np.testing.assert_allclose(*widths, rtol=tolerance)
+
+
+@pytest.mark.parametrize("wanders", [False, True])
+def test_a_soft_sensors_interval_allows_for_a_bias_that_has_wandered(wanders):
+    """The bias happens to be nil in the validation rows."""
+    x, noise = np.random.default_rng(0).normal(size=(2, 4000))
+    bias = np.repeat([1, -1, 1, 0, -1, 1, -1, 0, 1, -1], 400) * wanders
+    table = pd.DataFrame({"x": x, "y": 5 * x + noise + bias})
+    result = small(1, 0, model="linear").fit(table, "y").backtest(table)
+    assert 0.76 < held(result, 80) < 0.9  # 0.6 on the validation errors alone
 
 
 def test_a_soft_sensors_interval_does_not_read_its_target():

@@ -3,9 +3,10 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from forecast_cases import plant, small
+from forecast_cases import plant, rmse, small
 
 from cwt_ext.forecast import Settings
 from cwt_ext.forecast.models.network import closing_clock
@@ -42,7 +43,7 @@ def test_training_is_torchs_adamw_with_clipping_and_averaging():
             torch.nn.utils.clip_grad_norm_(parameters, 2.0)
             optimiser.step()
             step += 1
-            share = max(1 / (3 * len(batches)), 3 / (step + 2))
+            share = max(1 / (2 * len(batches)), 3 / (step + 2))
             averaged += share * (torch.nn.utils.parameters_to_vector(parameters) - averaged)
     result = torch.nn.utils.parameters_to_vector(ours.network.parameters())
     torch.testing.assert_close(result, averaged)
@@ -86,3 +87,13 @@ def test_every_group_fires_on_a_windows_last_step(window):
     assert all((closing_clock((1, 4, 6), window) + window) % p == 0 for p in (1, 4, 6))
     model = small(window, periods=(1, 4, 6), epochs=1).fit(plant(), "y").fitted.model
     assert model.network.encoders[0](torch.randn(window, 2, model.inputs)).all()
+
+
+@pytest.mark.slow
+def test_every_step_learns_a_late_answer_to_a_known_input():
+    """No line fits the square, and the window ends before the inputs that matter."""
+    plan = pd.Series(np.random.default_rng(0).normal(size=3000))
+    table = pd.DataFrame({"plan": plan, "y": plan.ewm(alpha=0.28).mean() ** 2})
+    model = small(horizon=20, epochs=6, batch_size=64).fit(table, "y", known="plan")
+    errors = model.backtest(table).groupby("step")[["forecast", "actual"]].apply(rmse)
+    assert errors.max() < 0.4 * table["y"].std()

@@ -63,7 +63,7 @@ class Dataset:
         ]
         self.windows = Windows(schema.layout, *tensors)
 
-    def origins(self, rows: np.ndarray) -> np.ndarray:
+    def origins(self, rows: np.ndarray, time_of_day: str | None = None) -> np.ndarray:
         """Every origin with a window behind it, whose horizon lies in `rows` and has a reading."""
         leads = self.schema.layout.leads
         origins = self._rows[
@@ -73,12 +73,17 @@ class Dataset:
         first, last = origins + leads[0], origins + leads[-1]
         has_reading = ~np.isnan(self.actual).all(axis=1)
         inside = count_marked(rows, first, last) == len(leads)
-        return origins[inside & (count_marked(has_reading, first, last) > 0)]
+        origins = origins[inside & (count_marked(has_reading, first, last) > 0)]
+        return self.at_time_of_day(origins, time_of_day)
+
+    def horizons(self, origins: np.ndarray) -> np.ndarray:
+        """The rows that are forecast: (origins, steps)."""
+        return origins[:, None] + np.array(self.schema.layout.leads)
 
     def learnable(self, rows: np.ndarray, origin_time: str | None) -> np.ndarray:
         # A model that is told the time of day learns more from all origins than from one a day.
         time = None if "day" in self.schema.cycles else origin_time
-        return self.fit_to_learn_from(self.at_time_of_day(self.origins(rows), time))
+        return self.fit_to_learn_from(self.origins(rows, time))
 
     def fit_to_learn_from(self, origins: np.ndarray) -> np.ndarray:
         """Not those in a long gap, nor the few near a strange reading, which would decide a fit."""

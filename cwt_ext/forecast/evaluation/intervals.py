@@ -11,6 +11,7 @@ from statistics import NormalDist
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from cwt_ext.forecast.data.dataset import Dataset
 
@@ -20,6 +21,8 @@ _SLOWEST_RATE, _FASTEST_RATE = 0.05, 0.5
 _MOST_PER_HORIZON = 3
 _NARROWEST, _WIDEST = np.log(0.2), np.log(20)
 _MOST_BLOCKS = 4_096
+_SHORTEST_MEMORY = 512
+_STRETCHES = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Calibration:
     usual_volatility: np.ndarray  # (targets,)
     rate: np.ndarray  # how far a row of misses moves the logarithm of the widths
     short_history: np.ndarray  # (targets,), how much larger errors are from a window alone
+    memory: np.ndarray  # the origins after which the widths have all but forgotten a miss
 
     @classmethod
     def fit(
@@ -40,7 +44,7 @@ class Calibration:
     ) -> Self:
         usual = _volatility(data, origins, 0).mean(axis=0)
         usual[usual == 0] = 1
-        errors = np.abs(_actual(data, origins, data.actual) - forecast)
+        errors = np.abs(data.actual[data.horizons(origins)] - forecast)
         sizes = np.sort(errors / _unit(data, origins, usual, short_history), axis=0)
         counts, steps = (~np.isnan(sizes)).sum(axis=0), sizes.shape[1]  # NaN sorts last
         ranks = np.ceil(np.multiply.outer(levels, counts + 1)).clip(1, counts.clip(1)).astype(int)
@@ -50,7 +54,25 @@ class Calibration:
         shaped = _mean_by_step(sizes, counts) * _student_widths(levels, independent.max(axis=0))
         share = independent / (independent + _ERRORS_FOR_A_QUANTILE)
         rate = _rate(np.unique(origins - data.start[origins]), steps)
-        return cls(share * quantiles + (1 - share) * shaped, usual, np.array(rate), short_history)
+        memory = round(_SHORTEST_MEMORY * max(1, _SLOWEST_RATE / rate))
+        widths = share * quantiles + (1 - share) * shaped
+        return cls(widths, usual, np.array(rate), short_history, np.array(memory))
+
+    def allowing_for_drift(
+        self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
+    ) -> Self:
+        """For a soft sensor, which cannot see its bias wander. `origins` span all that it knows.
+
+        Its validation rows show one bias, and later rows will have another. Those two differ by
+        twice the variance of the bias from one stretch of rows to the next.
+        """
+        errors = data.actual[data.horizons(origins)] - forecast
+        errors /= _unit(data, origins, self.usual_volatility, self.short_history)
+        stretch = np.arange(len(origins)) * _STRETCHES // len(origins)
+        stretches = pd.DataFrame(errors[:, 0]).groupby(stretch)
+        drift = (stretches.mean() ** 2 - stretches.sem() ** 2).mean().fillna(0).clip(0).to_numpy()
+        added = normal_widths(levels)[:, None, None] ** 2 * 2 * drift
+        return replace(self, widths=np.sqrt(self.widths**2 + added))
 
     def updated(
         self, data: Dataset, origins: np.ndarray, forecast: np.ndarray, levels: Sequence[float]
@@ -82,7 +104,7 @@ class Calibration:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Log factors on the widths: (levels, origins, targets), and the last for each series."""
         readings = np.where(data.findings.measured, data.actual, np.nan)
-        errors = np.abs(_actual(data, origins, readings) - forecast)
+        errors = np.abs(readings[data.horizons(origins)] - forecast)
         errors /= _unit(data, origins, self.usual_volatility, self.short_history)
         series, position = data.series[origins], origins - data.start[origins]
         distinct = np.unique(position)
@@ -107,8 +129,9 @@ class Calibration:
         return factors.swapaxes(0, 1), (state + due[-1]).swapaxes(0, 1)
 
 
-def _actual(data: Dataset, origins: np.ndarray, readings: np.ndarray) -> np.ndarray:
-    return readings[origins[:, None] + np.array(data.schema.layout.leads)]
+def normal_widths(levels: Sequence[float]) -> np.ndarray:
+    """The half widths that hold these shares of a standard normal distribution."""
+    return np.array([NormalDist().inv_cdf((1 + level) / 2) for level in levels])
 
 
 def _rate(positions: np.ndarray, steps: int) -> float:
@@ -139,7 +162,7 @@ def _mean_by_step(sizes: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def _student_widths(levels: Sequence[float], errors: np.ndarray) -> np.ndarray:
     """Student's quantiles by their series in 1 / df, over the mean size of t with 6 df."""
-    z = np.array([NormalDist().inv_cdf((1 + level) / 2) for level in levels])[:, None, None]
+    z = normal_widths(levels)[:, None, None]
     df = errors.clip(2, 6)
     return (z + (z**3 + z) / (4 * df) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * df**2)) / 0.918
 

@@ -6,13 +6,13 @@ by side, and each counts by how well it has predicted the samples so far.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 
 import numpy as np
 
 from cwt_ext.errors import InputError
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.leaps import leapt_rows
+from cwt_ext.forecast.evaluation.intervals import normal_widths
 from cwt_ext.forecast.evaluation.scenarios import point_forecast
 from cwt_ext.forecast.models import Model
 from cwt_ext.tables import Table
@@ -52,7 +52,7 @@ class Correction:
     def half_widths(
         self, calibrated: np.ndarray, levels: Sequence[float], origins: np.ndarray
     ) -> np.ndarray:
-        normal = np.array([NormalDist().inv_cdf((1 + level) / 2) for level in levels])
+        normal = normal_widths(levels)
         weight, variance = self.weight[origins, None], self.variance[origins, None]
         return np.sqrt((1 - weight) * calibrated**2 + np.multiply.outer(normal**2, variance))
 

@@ -7,7 +7,6 @@ difference is added to the interval as an independent error.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from cwt_ext.forecast.data.check import Finding
 from cwt_ext.forecast.data.dataset import Dataset
 from cwt_ext.forecast.data.rows import count_marked, last_marked
 from cwt_ext.forecast.data.windows import Edit, Memo
+from cwt_ext.forecast.evaluation.intervals import normal_widths
 from cwt_ext.forecast.models import Model
 
 _OVERSHOOT = 0.5  # a model answers too weakly to what it has never seen
@@ -76,7 +76,7 @@ class Scenarios:
         """`half_widths`, (levels, origins, steps, targets), are those for ordinary windows."""
         data, origins = self._data, self._origins
         low = high = self.forecast
-        variance = np.zeros(0)
+        variance, normal = np.zeros(0), normal_widths(levels)
         flags: dict[str, np.ndarray] = {}
         if self._findings:
             low, high, variance = low.copy(), high.copy(), np.zeros_like(low)
@@ -88,14 +88,14 @@ class Scenarios:
             matters = np.zeros(len(origins), bool)
             if len(levels):
                 doubt = (high - low) / 2
-                doubt[among] += _normal(levels[-1]) * effect
+                doubt[among] += normal[-1] * effect
                 matters = (doubt > _MATERIAL * half_widths[-1]).any(axis=(1, 2))
             flags |= self._flags(finding, matters)
 
         intervals = {}
-        for level, width in zip(levels, half_widths, strict=True):
+        for level, z, width in zip(levels, normal, half_widths, strict=True):
             if self._findings:
-                width = np.sqrt(width**2 + _normal(level) ** 2 * variance)
+                width = np.sqrt(width**2 + z**2 * variance)
             lower, upper = bounded(np.stack([low - width, high + width]), data, origins)
             intervals[level] = lower, upper
         return Outcome(self.forecast, intervals, flags)
@@ -282,7 +282,3 @@ def _relabel(finding: Finding, label: int) -> Edits:
         return lambda values, rows, _: np.where(finding.age[rows] > 0, value, values)
 
     return {finding.channel + each: one_hot(each == label) for each in range(finding.labels)}
-
-
-def _normal(level: float) -> float:
-    return NormalDist().inv_cdf((1 + level) / 2)

@@ -14,6 +14,7 @@ from cwt_ext.nn import CWTLSTM
 _LIMIT = 6.0  # on inputs, in standard deviations
 _DECODER_WIDTH = 64
 _SEASONS_SHOWN = 2
+_KNOWN_MEMORIES = (3, 12)  # rows
 _SMALLEST_STD = 1e-5
 
 
@@ -34,6 +35,13 @@ class LastState(nn.Module):
 def closing_clock(periods: tuple[int, ...], window: int) -> int:
     """The clock at which to start a window so that every group fires on its last step."""
     return -window % math.lcm(*periods)
+
+
+def at_steps(values: Tensor, steps: Tensor | None) -> Tensor:
+    """From (..., origins, steps, channels), each origin's `steps`; without them, all."""
+    if steps is None:
+        return values
+    return values.gather(-2, steps[..., None].expand(*values.shape[:-2], -1, values.shape[-1]))
 
 
 class Dense(nn.Module):
@@ -68,8 +76,10 @@ class Ensemble(nn.Module):
         self.direct = Dense(members, width, layout.steps * layout.targets, 0.0 if guided else 1.0)
 
         # A decoder, shared by the steps, for what belongs to one step: its calendar and inputs
-        # known ahead, the linear forecast, and the targets one and two seasons earlier.
-        per_step = layout.ahead + guided * (layout.targets + _SEASONS_SHOWN * layout.own)
+        # known ahead, the linear forecast, the targets one and two seasons earlier, and what
+        # the known inputs were before the step.
+        guides = layout.targets + _SEASONS_SHOWN * layout.own
+        per_step = layout.ahead + guided * (guides + (len(_KNOWN_MEMORIES) + 1) * layout.known)
         self.decodes = per_step > 0
         if self.decodes:
             self.context = Dense(members, width + layout.readings, _DECODER_WIDTH)
@@ -79,6 +89,7 @@ class Ensemble(nn.Module):
         seasons = (leads[:, None] - 1) // layout.season + 1 + torch.arange(_SEASONS_SHOWN)
         earlier = layout.window - 1 + leads[:, None] - layout.season * seasons
         self.earlier = nn.Buffer(earlier.clamp(min=0), persistent=False)
+        self.known_filters = nn.Buffer(_known_filters(layout, self.earlier[:, 0]), persistent=False)
         self.lead = nn.Buffer(torch.linspace(-1, 1, layout.steps)[:, None], persistent=False)
         self.window_std = nn.Buffer(torch.ones(layout.readings))
         self.change_std = nn.Buffer(torch.ones(layout.own))
@@ -93,19 +104,22 @@ class Ensemble(nn.Module):
             size.copy_(torch.cat(squares).mean(dim=0).sqrt().clamp(min=_SMALLEST_STD))
 
     @fixed_choice()  # a fit must repeat, and resume, exactly
-    def forward(self, batch: Batch, linear: Tensor | None) -> Tensor:
-        """(members, origins, steps, targets), given the linear forecast if it is guided."""
+    def forward(self, batch: Batch, linear: Tensor | None, steps: Tensor | None = None) -> Tensor:
+        """(members, origins, steps, targets), given the linear forecast if it is guided.
+
+        `steps`, (origins, some), are the only ones wanted from each origin.
+        """
         layout = self.layout
         views = {view: self._view(batch, linear, view) for view in set(self.relative)}
         seen = [views[view] for view in self.relative]
         encoded = torch.stack([f(view.past) for f, view in zip(self.encoders, seen, strict=True)])
-        shape = (*encoded.shape[:2], layout.steps, -1)
-        output = self.direct(encoded).view(shape)
+        output = at_steps(self.direct(encoded).unflatten(2, (layout.steps, -1)), steps)
         if not self.decodes:
             return output
+        shape = (*output.shape[:3], -1)
         last = torch.stack([view.past[-1, :, : layout.readings] for view in seen])
         context = self.context(torch.cat([encoded, last], dim=2))
-        ahead = torch.stack([view.ahead for view in seen]).flatten(1, 2)
+        ahead = torch.stack([at_steps(view.ahead, steps) for view in seen]).flatten(1, 2)
         # Smooth, since at a kink rounding would pick the gradient.
         hidden = nn.functional.gelu(self.step_inputs(ahead).view(shape) + context[:, :, None])
         return output + self.step_outputs(hidden.flatten(1, 2)).view(shape)
@@ -118,17 +132,34 @@ class Ensemble(nn.Module):
         if linear is None:
             return Batch(past, ahead)
         past = torch.cat([past, self._changes(past) / self.change_std], dim=2)
+        known = layout.readings - layout.known
         if relative:
-            readings, known = past[..., : layout.readings], layout.readings - layout.known
+            readings = past[..., : layout.readings]
             mean = readings.mean(dim=0)
             readings.sub_(mean).div_(self.window_std)
             ahead[..., : layout.known].sub_(mean[:, None, known:]).div_(self.window_std[known:])
             if layout.own:
                 linear = (linear - mean[:, None, : layout.own]) / self.window_std[: layout.own]
         earlier = past[self.earlier, :, : layout.own].permute(2, 0, 1, 3).flatten(2)
-        ahead = torch.cat([ahead, linear, earlier], dim=2)
+        so_far = past[..., known : layout.readings].transpose(0, 1)
+        course = torch.cat([so_far, ahead[:, : layout.horizon, : layout.known]], dim=1)
+        before = torch.einsum("sfr,ork->osfk", self.known_filters, course).flatten(2)
+        ahead = torch.cat([ahead, linear, earlier, before], dim=2)
         return Batch(past.clamp_(-_LIMIT, _LIMIT), ahead.clamp_(-_LIMIT, _LIMIT))
 
     def _changes(self, past: Tensor) -> Tensor:
         own = past[..., : self.layout.own]
         return own.diff(dim=0, prepend=own[:1])
+
+
+def _known_filters(layout: WindowLayout, season_earlier: Tensor) -> Tensor:
+    """Weights on the rows of the window and the horizon: (steps, filters, rows).
+
+    A process answers its inputs late, so each step gets their moving averages up to it. It also
+    gets their value in the row from which it is shown the target of a season earlier.
+    """
+    rows = torch.arange(layout.window + layout.horizon)
+    age = layout.window - 1 + torch.tensor(layout.leads)[:, None] - rows
+    averages = [(-age / memory).where(age >= 0, -math.inf).softmax(1) for memory in _KNOWN_MEMORIES]
+    filters = torch.stack([*averages, (rows == season_earlier[:, None]).float()], dim=1)
+    return nn.functional.hardshrink(filters, 1e-12)  # subnormal numbers would slow the product

@@ -4,15 +4,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cwt_ext.forecast.data.windows import WindowLayout, Windows, spread_out
+from cwt_ext.forecast.data.windows import Memo, WindowLayout, Windows, spread_out
 from cwt_ext.forecast.models.base import Precomputed, Task, TorchModel
 from cwt_ext.forecast.models.linear import Linear
-from cwt_ext.forecast.models.network import Ensemble, LastState
-from cwt_ext.forecast.models.ridge import block_means
+from cwt_ext.forecast.models.network import Ensemble, LastState, at_steps
 from cwt_ext.forecast.settings import Settings
 from cwt_ext.forecast.training.loop import best_epoch, train
 from cwt_ext.nn import CWTLSTM
@@ -21,9 +19,10 @@ _SAMPLED_WINDOWS = 4_096
 _MOST_TRAINING_WINDOWS = 65_536
 _SMALLEST_SCALE = 1e-6
 _HUBER_DELTA = 1.5
+_TRAINED_STEPS = 8
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _FIRST_SHARE = 0.75
 _CLOSE_ENOUGH_TO_CORRECT = 0.25
-_RESAMPLES = 200
 _FEW_ORIGINS = 10
 _FEW_HORIZONS = 5  # of validation origins: on fewer, the networks would win the blend by luck
 
@@ -74,6 +73,7 @@ class Recurrent(TorchModel):
         return torch.cat(forecasts)
 
     def fit(self, task: Task) -> None:
+        task = _with_memo(task)
         validation = spread_out(task.validation, _SAMPLED_WINDOWS)
         if self.linear:
             self.linear.fit(task)
@@ -92,6 +92,7 @@ class Recurrent(TorchModel):
             self._choose_blend(objective, validation)
 
     def update(self, task: Task) -> None:
+        task = _with_memo(task)
         if self.linear:
             self.linear.update(task)
         if self.blend_weights.any():
@@ -99,17 +100,19 @@ class Recurrent(TorchModel):
             objective = _Objective(self, task.windows, task.train, task.train[:0])
             train(objective, objective.train, None, settings, task.progress, task.run)
 
-    def corrections(self, windows: Windows, origins: Tensor, linear: Tensor | None) -> Tensor:
+    def corrections(
+        self, windows: Windows, origins: Tensor, linear: Tensor | None, steps: Tensor | None = None
+    ) -> Tensor:
         """Each member's correction of the linear path's forecast, in units of `error_scale`."""
         batch = windows.gather(origins)
         # Only the networks: the linear path carries the level, which needs all its digits.
         reduced = self.network.training and self.settings.precision == "bfloat16"
         with torch.autocast(origins.device.type, torch.bfloat16) if reduced else nullcontext():
-            outputs = self.network(batch, linear).float()
+            outputs = self.network(batch, linear, steps).float()
         if linear is None or not self.layout.own:
             return outputs
         last = batch.past[-1, :, None, : self.layout.own]
-        return outputs + (last - linear) * (self.from_last / self.error_scale)
+        return outputs + (last - at_steps(linear, steps)) * (self.from_last / self.error_scale)
 
     def restore(self, tensors: dict[str, Tensor], choices: dict[str, Any]) -> None:
         self.load_state_dict(tensors)
@@ -133,24 +136,17 @@ class Recurrent(TorchModel):
 
     @torch.no_grad()
     def _choose_blend(self, objective: "_Objective", origins: Tensor) -> None:
-        """Weigh the two kinds of member against the linear path, which gets the rest.
-
-        The best weights for a short validation period are partly luck, so this takes the mean
-        of the best for many reweightings of its blocks. The epoch was chosen there too, so the
-        networks must gain more, and get less, the fewer the horizons that show it.
-        """
+        """Weigh the two kinds of member against the linear path, which gets the rest."""
         relative = torch.tensor(self.network.relative, device=origins.device)
         kinds = torch.stack([kind / kind.sum() for kind in (~relative, relative) if kind.any()])
-        shares = torch.linspace(0, 1, 5, device=origins.device)
-        mixes = torch.cartesian_prod(*[shares] * len(kinds)).view(-1, len(kinds))
-        options = mixes[mixes.sum(dim=1) <= 1] @ kinds
-        handicap = 2 * self.layout.steps / len(origins) * options.sum(dim=1)
-        blocks = block_means(objective.losses(options, origins)) * (1 + handicap)
-        weights = np.random.default_rng(0).exponential(size=(_RESAMPLES, len(blocks)))
-        best = (blocks.new_tensor(weights) @ blocks).argmin(dim=1)
-        self.blend_weights.copy_(
-            options[best].mean(dim=0) * len(origins) / (len(origins) + _FEW_ORIGINS)
-        )
+        tenths = torch.cartesian_prod(*[torch.arange(11)] * len(kinds)).view(-1, len(kinds))
+        options = tenths[tenths.sum(dim=1) <= 10].to(kinds) / 10 @ kinds
+        self.blend_weights.copy_(options[objective.losses(options, origins).argmin()])
+
+
+def _with_memo(task: Task) -> Task:
+    """The linear path and the networks then share one run of the structural forecast."""
+    return replace(task, windows=replace(task.windows, memo=Memo()))
 
 
 class _Objective:
@@ -169,25 +165,38 @@ class _Objective:
 
     def loss(self, origins: Tensor) -> Tensor:
         """Each member is trained as if it were alone, which keeps them different."""
-        wanted, read, corrections = self._compare(origins)
+        wanted, read, corrections = self._compare(origins, self._trained_steps(origins))
         given, wanted = corrections * read, wanted.expand_as(corrections)
         return nn.functional.huber_loss(given, wanted, delta=_HUBER_DELTA) * (2 * len(origins))
 
     def validation_loss(self, origins: Tensor) -> Tensor:
-        return self.losses(self.model.blend_weights[None], origins).sum()
+        return self.losses(self.model.blend_weights[None], origins)[0]
 
     def losses(self, blends: Tensor, origins: Tensor) -> Tensor:
-        """The blend's mean squared error at each origin, for each row of `blends`."""
+        """The blend's mean squared error for each row of `blends`, summed over `origins`."""
         losses = []
         for chunk in self.windows.chunks(origins):
             wanted, read, corrections = self._compare(chunk)
             errors = torch.tensordot(blends, corrections, dims=1) * read - wanted
-            losses.append(errors.square().mean(dim=(2, 3)).T)
-        return torch.cat(losses)
+            losses.append(errors.square().mean(dim=(2, 3)).sum(dim=1))
+        return torch.stack(losses).sum(dim=0)
 
-    def _compare(self, origins: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _trained_steps(self, origins: Tensor) -> Tensor | None:
+        """Decoding every step would be most of the work, and neighbours teach much the same.
+
+        Each origin has its own, evenly spaced from an offset that locks onto no season. A bare
+        network trains as in the papers.
+        """
+        steps = self.model.layout.steps
+        if steps <= _TRAINED_STEPS or not self.linear:
+            return None
+        offsets = (origins.double() * _GOLDEN_RATIO % 1 * steps).long()
+        spaced = steps * torch.arange(_TRAINED_STEPS, device=origins.device)
+        return (offsets[:, None] + spaced) // _TRAINED_STEPS
+
+    def _compare(self, origins: Tensor, steps: Tensor | None = None) -> tuple[Tensor, ...]:
         base = self.linear(origins) if self.linear else None
-        corrections = self.model.corrections(self.windows, origins, base)
+        corrections = self.model.corrections(self.windows, origins, base, steps)
         wanted = self.windows.actual(origins) - (0 if base is None else base)
-        wanted /= self.model.error_scale
+        wanted = at_steps(wanted, steps) / self.model.error_scale
         return wanted.nan_to_num(), ~wanted.isnan(), corrections

@@ -210,12 +210,6 @@ class AllColumns(RidgeStage):
         return [(kind, values[None]) for kind, values in kinds]
 
 
-def block_means(values: Tensor) -> Tensor:
-    """Neighbouring windows overlap, so only long blocks of them vary independently."""
-    blocks = values.tensor_split(min(_BLOCKS, len(values)))
-    return torch.stack([block.mean(dim=0) for block in blocks])
-
-
 def _folds(task: Task) -> Iterator[tuple[Tensor, Tensor]]:
     """Origins to fit on, and later ones to judge by; the last pair is the task's own.
 
@@ -234,7 +228,8 @@ def _folds(task: Task) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _is_clear_gain(gains: Tensor) -> bool:
     """Whether the mean gain is more than its standard error."""
-    blocks = block_means(gains)
+    # Neighbouring windows overlap, so only long blocks of them vary independently.
+    blocks = torch.stack([block.mean() for block in gains.tensor_split(min(_BLOCKS, len(gains)))])
     return bool(blocks.mean() > blocks.std() / len(blocks) ** 0.5)
 
 

@@ -41,12 +41,14 @@ _MOST_FILTERED = 1 << 25  # candidates × training windows × rows
 _VALUES_PER_CHUNK = 1 << 19
 _SCORED_WINDOWS = 512
 _MOST_EVIDENCE = 200  # independent errors; no candidate is true, so more would only leave one
+_OUTLIER_LIMIT, _CLEANED_ROWS, _CLEANING_STEPS = 2.5, 160, 6  # the limit is in mean residuals
 _RECENT_ROWS, _FORGETTING, _TEMPERATURE = 64, 0.96, 2.0
 
 
 class Filters(NamedTuple):
     power: Tensor  # (candidates, 1, 1)
     whitening: Tensor  # (candidates, rows, rows): from changes to independent shocks
+    discounts_outliers: bool  # as the first candidate sees them
 
 
 class StructuralMixture(nn.Module):
@@ -59,6 +61,7 @@ class StructuralMixture(nn.Module):
         self._prior = [*_PRIOR.values(), *[*_SEASON_PRIOR.values()] * len(layout.seasons)]
         self.candidates = nn.Buffer(torch.zeros(0, len(self._prior)))
         self.log_weights = nn.Buffer(torch.zeros(0))
+        self.discounts_outliers = nn.Buffer(torch.tensor(False))
         self._filters: Filters | None = None
         self.register_load_state_dict_pre_hook(StructuralMixture._make_room)
 
@@ -67,7 +70,7 @@ class StructuralMixture(nn.Module):
         layout = self.layout
         forecast = windows.inputs.new_zeros(len(origins), layout.targets, layout.steps)
         if self._filters is None or self._filters.power.device != windows.device:
-            self._filters = _filters(self.candidates, layout)
+            self._filters = self._filters_of(self.candidates)
         for at, forecasts, likelihood in _run(self._filters, windows, origins, _RECENT_ROWS):
             weights = (self.log_weights[:, None, None] + likelihood / _TEMPERATURE).softmax(dim=0)
             forecast[at] = (weights[..., None] * forecasts).sum(dim=0)
@@ -84,11 +87,17 @@ class StructuralMixture(nn.Module):
         mean, deviation = torch.tensor(self._prior).T
         normal = torch.special.ndtri(sobol.draw(drawn).clamp(1e-4, 1 - 1e-4))
         candidates = (mean + deviation * normal).to(windows.device)
+        self.discounts_outliers.fill_(False)
         scores = self._scores(candidates, windows, origins)
         values = max(1, len(origins)) * layout.targets * layout.context
         kept = max(_FEWEST_KEPT, min(_MOST_KEPT_ENTRIES // entries, _MOST_FILTERED // values))
         best = scores.argsort(descending=True, stable=True)[:kept]
         self.candidates, self.log_weights, self._filters = candidates[best], scores[best], None
+        self.discounts_outliers.fill_(True)
+        self.reweigh(windows, origins)
+        if self.log_weights.logsumexp(0) <= scores[best].logsumexp(0):
+            self.discounts_outliers.fill_(False)
+            self.log_weights = scores[best]
 
     def reweigh(self, windows: Windows, origins: Tensor) -> None:
         self.log_weights = self._scores(self.candidates, windows, origins)
@@ -107,9 +116,15 @@ class StructuralMixture(nn.Module):
         actual = windows.actual(origins).mT
         at_once = max(1, _MOST_ENTRIES_AT_ONCE // (layout.context + layout.horizon) ** 2)
         for some, error in zip(candidates.split(at_once), errors.split(at_once), strict=True):
-            for at, forecasts, _ in _run(_filters(some, layout), windows, origins, recent=0):
+            for at, forecasts, _ in _run(self._filters_of(some), windows, origins, recent=0):
                 error += ((forecasts - actual[at]).square() * weight[at]).nansum(dim=(1, 2, 3))
-        return -evidence / 2 * errors.clamp(1e-30, 1e30).log()
+        return -evidence / (2 * _TEMPERATURE) * errors.clamp(1e-30, 1e30).log()
+
+    def _filters_of(self, candidates: Tensor) -> Filters:
+        layout = self.layout
+        by_lag = autocovariance(candidates, layout.seasons, layout.context - 1 + layout.horizon)
+        power = (1.2 * candidates[:, 0, None, None].sigmoid()).clamp(0.01, 1)
+        return Filters(power, whitening(by_lag), bool(self.discounts_outliers))
 
     def _make_room(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
         """How many candidates are kept depends on the table."""
@@ -151,10 +166,25 @@ def whitening(by_lag: Tensor) -> Tensor:
     return nn.functional.hardshrink(factor, 1e-12)  # subnormal numbers would slow every product
 
 
-def _filters(candidates: Tensor, layout: WindowLayout) -> Filters:
-    by_lag = autocovariance(candidates, layout.seasons, layout.context - 1 + layout.horizon)
-    power = (1.2 * candidates[:, 0, None, None].sigmoid()).clamp(0.01, 1)
-    return Filters(power, whitening(by_lag))
+def outliers(values: Tensor, factor: Tensor) -> Tensor:
+    """How much of each value is a passing outlier, such as a holiday: (series, rows).
+
+    This is Huber's estimate: what exceeds a limit, of a row's residual given all the others. So
+    a spike is told from a step as soon as a row follows it. `factor` whitens the changes.
+    """
+    seen = values.shape[1] - 1
+    late = slice(max(0, seen - _CLEANED_ROWS), seen)
+    shocks = values.diff(dim=1) @ factor[late, :seen].T
+    spikes = -nn.functional.pad(factor[late, late], (0, 1)).diff(dim=1)  # the shocks of each
+    size = spikes.norm(dim=0)
+    spikes = spikes / size
+    residuals, overlap = shocks @ spikes, spikes.T @ spikes
+    limit = _OUTLIER_LIMIT * residuals.abs().mean(dim=1, keepdim=True)
+    found = torch.zeros_like(residuals)
+    for _ in range(_CLEANING_STEPS):  # proximal gradient steps, halved since neighbours overlap
+        found += (residuals - found @ overlap) / 2
+        found -= found.clamp(-limit / 2, limit / 2)
+    return nn.functional.pad(found / size, (late.start + 1, 0))
 
 
 def _run(
@@ -176,7 +206,7 @@ def _forecast(
     filters: Filters, history: Tensor, zero: Tensor, steps: int, recent: int
 ) -> tuple[Tensor, Tensor]:
     """From (series, rows) to (candidates, series, steps), and the `recent` rows' log likelihood."""
-    power, factor = filters
+    power, factor, discounts_outliers = filters
     last, seen = history[:, -1:], history.shape[1] - 1
     lowest, highest = history.aminmax(dim=1, keepdim=True)
     # The transform is about a base: zero, or a little below if readings come near it. For a
@@ -184,7 +214,11 @@ def _forecast(
     base = torch.minimum(zero, lowest - 0.1 * (history.mean(dim=1, keepdim=True) - zero))
     level = (last - base).where(lowest >= zero - 1e-4, 1e3 * (highest - lowest)) + 1e-6
     logs = ((history - last) / level).clamp_(min=-0.999999).log1p_()
-    changes = (power * logs).expm1_().diff(dim=2)
+    if discounts_outliers:
+        first = (power[0] * logs).expm1_()
+        logs = (first - outliers(first, factor[0])).clamp_(min=-0.999999).log1p_() / power[0]
+    values = (power * logs).expm1_()
+    changes = values.diff(dim=2)
 
     past, ahead = slice(seen - recent, seen), slice(seen, seen + steps)
     shocks = changes @ factor[:, past.start : ahead.stop, :seen].mT
@@ -192,7 +226,7 @@ def _forecast(
     coming = torch.linalg.solve_triangular(
         factor[:, ahead, ahead].mT, -shocks[..., recent:], upper=True, left=False
     )
-    moves = coming.cumsum(dim=2).clamp_(min=-0.999).log1p_() / power
+    moves = coming.cumsum(dim=2).add_(values[..., -1:]).clamp_(min=-0.999).log1p_() / power
     forecasts = last + level * moves.clamp_(max=4).expm1_()
 
     weight = _FORGETTING ** torch.arange(recent - 1, -1, -1, device=history.device)

@@ -21,10 +21,10 @@ from cwt_ext.forecast.training.state import Epoch, TrainingState
 
 _BETAS = (0.9, 0.99)
 _EPSILON = 1e-8
-_AVERAGED_EPOCHS = 3
+_AVERAGED_EPOCHS = 2
 # An epoch is one pass, but checks on validation rows should be neither noisy nor far apart.
 _FEWEST_BATCHES_PER_EPOCH = 24
-_MOST_WINDOWS_PER_EPOCH = 16_384
+_MOST_WINDOWS_PER_EPOCH = 8_192
 
 EpochCallback = Callable[[Epoch, int], None]
 """Called after each epoch, with the most epochs that there can be."""
