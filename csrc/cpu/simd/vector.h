@@ -189,10 +189,26 @@ CWT_INLINE V shuffle(V a, V b, Pick) {
   }(std::make_index_sequence<kLanes<Element<V>>>());
 }
 
-// The even (kFirst = 0) or odd (1) lanes of `a`, then those of `b`.
+// AVX2 has quick shuffles only within each half of a vector, and of whole halves.
+constexpr int kHalves = kVectorBytes == 32 ? 2 : 1;
+
+// The even (kFirst = 0) or odd (1) lanes of `a`, then those of `b`, in each half apart.
 template <int kFirst, class V>
 CWT_INLINE V alternate_lanes(V a, V b) {
-  return shuffle(a, b, [](size_t lane) { return 2 * lane + kFirst; });
+  return shuffle(a, b, [](size_t lane) {
+    constexpr size_t kAll = kLanes<Element<V>>, kHalf = kAll / kHalves;
+    const size_t from = lane % kHalf * 2 + kFirst;
+    return from / kHalf * kAll + lane / kHalf * kHalf + from % kHalf;
+  });
+}
+
+// The first (kFirst = 0) or second (1) half of `a`, then that of `b`.
+template <int kFirst, class V>
+CWT_INLINE V alternate_halves(V a, V b) {
+  return shuffle(a, b, [](size_t lane) {
+    constexpr size_t kHalf = kLanes<Element<V>> / 2;
+    return (lane / kHalf * 2 + kFirst) * kHalf + lane % kHalf;
+  });
 }
 
 // Combines each kCount adjacent lanes, and leaves the result in all of them.
@@ -206,11 +222,14 @@ CWT_INLINE V reduce(V value, Combine combine) {
 // Afterwards `rows`, read end to end, holds one column after another.
 template <class V, int kCount>
 CWT_INLINE void transpose(V (&rows)[kCount]) {
-  CWT_UNROLL for (int round = 0; kCount > 1 && round < __builtin_ctz(kLanes<Element<V>>); ++round) {
+  constexpr int kRounds = kCount > 1 ? __builtin_ctz(kLanes<Element<V>>) : 0;
+  CWT_UNROLL for (int round = 1; round <= kRounds; ++round) {
+    const bool halves = kHalves > 1 && round == kRounds;
     V next[kCount];
     CWT_UNROLL for (int pair = 0; pair < kCount / 2; ++pair) {
-      next[pair] = alternate_lanes<0>(rows[2 * pair], rows[2 * pair + 1]);
-      next[kCount / 2 + pair] = alternate_lanes<1>(rows[2 * pair], rows[2 * pair + 1]);
+      const V a = rows[2 * pair], b = rows[2 * pair + 1];
+      next[pair] = halves ? alternate_halves<0>(a, b) : alternate_lanes<0>(a, b);
+      next[kCount / 2 + pair] = halves ? alternate_halves<1>(a, b) : alternate_lanes<1>(a, b);
     }
     CWT_UNROLL for (int row = 0; row < kCount; ++row) rows[row] = next[row];
   }
@@ -223,7 +242,9 @@ CWT_INLINE V sum_each(const V* rows) {
     return rows[0];
   } else {
     const V a = sum_each<kCount / 2>(rows), b = sum_each<kCount / 2>(rows + kCount / 2);
-    return alternate_lanes<0>(a, b) + alternate_lanes<1>(a, b);
+    const auto sums = Vector<double>(alternate_lanes<0>(a, b) + alternate_lanes<1>(a, b));
+    return V(shuffle(sums, sums,
+                     [](size_t lane) { return kHalves > 1 ? lane % 2 * 2 + lane / 2 : lane; }));
   }
 }
 
