@@ -35,6 +35,8 @@ struct Kernels {
 };
 
 #ifdef __x86_64__
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
 bool has_avx512() {
   return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
@@ -57,12 +59,14 @@ const Kernels kWidestFirst[] = {
     {"avx512_bf16", has_avx512_bf16(), avx512_bf16::forward, avx512_bf16::backward,
      avx512_bf16::products},
     {"avx512", has_avx512(), avx512::forward, avx512::backward, avx512::products},
-    {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), avx2::forward,
-     avx2::backward, avx2::products},
+    {"avx2_zen2", has_avx2() && __builtin_cpu_is("amdfam17h"), avx2::forward, avx2::backward,
+     avx2::products, true},
+    {"avx2", has_avx2(), avx2::forward, avx2::backward, avx2::products},
 #else
     {"avx512_zen5"},
     {"avx512_bf16"},
     {"avx512"},
+    {"avx2_zen2"},
     {"avx2"},
 #endif
 #if defined(__aarch64__) && defined(__linux__)
@@ -104,8 +108,10 @@ void limit_instruction_set(const std::string& name) {
     chosen = first_supported(&kernels);
     return;
   }
-  refuse("CWT_CPU_ISA must be avx512_zen5, avx512_bf16, avx512, avx2, neon_bf16 or baseline, not '",
-         name, "'");
+  refuse(
+      "CWT_CPU_ISA must be avx512_zen5, avx512_bf16, avx512, avx2_zen2, avx2, "
+      "neon_bf16 or baseline, not '",
+      name, "'");
 }
 
 void run(ForwardPass pass, int64_t threads) {

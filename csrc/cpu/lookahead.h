@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/portable.h"
 #include "cpu/share.h"
 
 namespace cwt::cpu {
@@ -16,6 +17,11 @@ struct Lines {
   template <class T>
   static Lines of(const T* start, int64_t elements) {
     return {reinterpret_cast<const char*>(start), ceil_div(elements * sizeof(T), kCacheLine)};
+  }
+
+  // Into L2.
+  CWT_INLINE void prefetch(int64_t line) const {
+    __builtin_prefetch(first + line * kCacheLine, 0, 2);
   }
 
   Lines take(int64_t most) {

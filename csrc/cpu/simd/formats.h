@@ -105,7 +105,12 @@ CWT_INLINE Words dot_pairs(Words a, Words b) {
 // bounds every dot product.
 struct Int16Pairs : Integers<16, 0> {
   static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
+#if defined(__AVX512VNNI__) && defined(__FMA__)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(source), "v"(weights));  // see Int8Quads
+    return sum;
+#else
     return sum + dot_pairs(Words(source), Words(weights));
+#endif
   }
 };
 #endif
@@ -151,16 +156,19 @@ struct Int8Quads : Integers<8, 0> {
 
 // Winograd's inner product (1968) trades a multiplication for two additions, by crossing two words:
 //   x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
-// where the last two terms are summed once for a row and once for a column. If two in every three
-// words are crossed, that keeps busy the adders that Zen 5 has beside its multipliers, and gives
-// nearly half as many products again.
+// where the last two terms are summed once for a row and once for a column. That pays where adders
+// would otherwise idle: on Zen 5, and on Zen 2, which multiplies integers in one pipe only.
 template <class F>
 constexpr bool kCrossed = requires { &F::add_words; };
 
-// In each whole vector of words, these lanes are crossed with the next.
-constexpr bool starts_crossing(int64_t lane) { return lane % 3 == 0 && lane + 1 < kLanes<float>; }
+// In each whole vector of words, one in this many is crossed with the next. Two words in every
+// three load Zen 5's adders and multipliers evenly.
+constexpr int kCrossingPeriod = kVectorBytes == 64 ? 3 : 2;
 
-#if defined(__AVX512VNNI__)
+constexpr bool starts_crossing(int64_t lane) {
+  return lane % kCrossingPeriod == 0 && lane + 1 < kLanes<float>;
+}
+
 // Rows and columns are scaled to the same norm, or the smaller would lose its digits in the sum.
 struct CrossedFloats : Exact<float> {
   static constexpr bool kScaled = true, kByNorm = true;
@@ -174,18 +182,10 @@ struct CrossedFloats : Exact<float> {
   static CWT_INLINE Floats add_words(Floats a, Floats b) { return a + b; }
 };
 
+#if defined(__AVX2__)
 // Exact, as each value leaves a bit to spare.
-struct CrossedInt16Pairs : Integers<16, 0> {
+struct CrossedInt16Pairs : Int16Pairs {
   static constexpr float kLargest = (1 << 14) - 1;
-
-  static CWT_INLINE Sum add_products(Sum sum, Floats source, Floats weights) {
-#ifdef __FMA__
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(source), "v"(weights));
-    return sum;
-#else
-    return Sum(_mm512_dpwssd_epi32(__m512i(sum), __m512i(source), __m512i(weights)));
-#endif
-  }
 
   static CWT_INLINE Floats add_words(Floats a, Floats b) {
     return Floats(Vector<uint16_t>(a) + Vector<uint16_t>(b));
@@ -215,29 +215,38 @@ using ForFrozen16 = Exact<float>;
 using ForFrozen8 = Exact<float>;
 #endif
 
+// And what takes the place of float32 and of 16 bits, where there are adders to spare.
+#if defined(__AVX512VNNI__)
+using Crossed32 = CrossedFloats;
+using Crossed16 = CrossedInt16Pairs;
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+using Crossed32 = Exact<float>;
+using Crossed16 = CrossedInt16Pairs;
+#else
+using Crossed32 = Exact<float>;
+using Crossed16 = ForFrozen16;
+#endif
+
 template <class T>
-Packing frozen_packing(Precision precision, bool crossed) {
-  const auto of = [&]<class F>(F) {
-    return Packing{kLanes<T>, F::kGroup, F::kBlock, true, crossed};
+Packing frozen_packing(Precision precision, bool cross) {
+  const auto of = []<class F>(F) {
+    return Packing{kLanes<T>, F::kGroup, F::kBlock, true, kCrossed<F>};
   };
-  if (precision != Precision::kInt8) {
-    return precision == Precision::kBfloat16 ? of(ForFrozen16{}) : of(Exact<T>{});
-  }
-  crossed = false;  // eight bits have none to spare
-  return of(ForFrozen8{});
+  if (precision == Precision::kInt8) return of(ForFrozen8{});
+  if (precision == Precision::kBfloat16) return cross ? of(Crossed16{}) : of(ForFrozen16{});
+  return cross ? of(Crossed32{}) : of(Exact<T>{});
 }
 
 // Calls use(format) with the narrow format of a Packing, where T has one.
 template <class T, class Use>
 CWT_INLINE void with_narrow_format(const Packing& packing, Use use) {
-  if constexpr (std::is_same_v<T, float> && ForFrozen16::kGroup > 1) {
-#if defined(__AVX512VNNI__)
-    if (packing.crossed)
-      return packing.group == 1 ? use(CrossedFloats{}) : use(CrossedInt16Pairs{});
-#endif
-    if (packing.group > 1)
-      packing.group == ForFrozen16::kGroup ? use(ForFrozen16{}) : use(ForFrozen8{});
-  }
+  const auto tried = [&]<class F>(F format) CWT_INLINE_LAMBDA {
+    if constexpr (std::is_same_v<T, float> && !std::is_same_v<F, Exact<float>>) {
+      if (packing.group == F::kGroup && packing.crossed == kCrossed<F>) return use(format), true;
+    }
+    return false;
+  };
+  tried(ForFrozen8{}) || tried(ForFrozen16{}) || tried(Crossed16{}) || tried(Crossed32{});
 }
 
 }  // namespace cwt::cpu::CWT_ISA

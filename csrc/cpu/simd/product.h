@@ -31,10 +31,14 @@ constexpr int64_t kOuterRows = (20 << 10) / (kPanelVectors * kVectorBytes);
 template <class T>
 constexpr int kNarrowFold = std::max<int>(1, kLanes<T> / 4);
 
-// Calls use(fold), as a constant. Unfolding a wide source's sums would cost more than it saves.
+// Calls use(fold), as a constant. Unfolding the sums would cost more than it saves if the source is
+// wide, or fills its panels as it is.
 template <class T, class Use>
 CWT_INLINE void with_fold(int64_t source_width, Use use) {
-  if (source_width < 8 * kLanes<T>) return use(std::integral_constant<int, kNarrowFold<T>>());
+  const bool fills =
+      round_up(source_width, kLanes<T> / kNarrowFold<T>) % (kPanelVectors * kLanes<T>) == 0;
+  if (source_width < 8 * kLanes<T> && !fills)
+    return use(std::integral_constant<int, kNarrowFold<T>>());
   use(std::integral_constant<int, 1>());
 }
 
@@ -106,12 +110,12 @@ CWT_INLINE void prefetch(const void* first) {
   }
 }
 
-// Adds left(row, k) × each vector of right(k) to a tile's sums.
+// Adds left(row, k) × right(k, v) to a tile's sums.
 template <class T, class F, int kRows, int kVectors, class Left, class Right>
 CWT_INLINE void add_to_tile(typename F::Sum (&sums)[kRows][kVectors], int64_t k, Left left,
                             Right right) {
   Vector<T> columns[kVectors];
-  CWT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right(k) + v * kLanes<T>);
+  CWT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = right(k, v);
   CWT_UNROLL for (int row = 0; row < kRows; ++row) {
     const Vector<T> factor = left(row, k);
     CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -120,7 +124,7 @@ CWT_INLINE void add_to_tile(typename F::Sum (&sums)[kRows][kVectors], int64_t k,
   }
 }
 
-// finish(row, the sums over k of left(row, k) × each vector of right(k)). They begin as zeros,
+// finish(row, the sums over k of left(row, k) × right(k, v)). They begin as zeros,
 // which start(sums) may replace.
 template <class T, class F, int kRows, int kVectors, class Start, class Left, class Right,
           class Finish>
@@ -134,7 +138,7 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Rig
                        CWT_INLINE_LAMBDA { add_to_tile<T, F>(sums[copy], k, left, right); };
   int64_t k = 0;
   for (; kCopies == 1 && k < ahead.count; ++k) {
-    __builtin_prefetch(ahead.first + k * kCacheLine, 0, 2);
+    ahead.prefetch(k);
     add(0, k);
   }
   for (; k + kCopies <= depth; k += kCopies) {
@@ -160,10 +164,10 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start, Left left, Right rig
   std::conditional_t<(kRows > 2), volatile Words, Words> totals[kRows * kVectors];
   CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] = Words{};
   for (int64_t first = 0; first < depth; first += F::kBlock) {
-    const T* offsets = right(depth + kOffsetRows + first / F::kBlock);
+    const int64_t offsets = depth + kOffsetRows + first / F::kBlock;
     typename F::Sum sums[kRows][kVectors];
     CWT_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[i / kVectors][i % kVectors] = typename F::Sum(load(offsets + i % kVectors * kLanes<T>));
+      sums[i / kVectors][i % kVectors] = typename F::Sum(right(offsets, i % kVectors));
     }
     const auto add = [&](int64_t k) CWT_INLINE_LAMBDA {
       add_to_tile<T, F>(sums, k, left, right);
@@ -172,8 +176,7 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start, Left left, Right rig
           keep_in_register(sums[i / kVectors][i % kVectors]);
     };
     if (first < ahead.count) {
-      CWT_UNROLL for (int k = 0; k < F::kBlock; ++k)
-          __builtin_prefetch(ahead.first + (first + k) * kCacheLine, 0, 2);
+      CWT_UNROLL for (int k = 0; k < F::kBlock; ++k) ahead.prefetch(first + k);
     }
     if (first + F::kBlock <= depth) {
       CWT_UNROLL for (int k = 0; k < F::kBlock; ++k) add(first + k);
@@ -197,13 +200,12 @@ template <class T, class F, int kRows, int kVectors, class Start, class Left, cl
   requires kCrosses<F, kRows>
 CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Right right,
                          Finish finish) {
-  static_assert(kLanes<T> % 3 == 1);
   typename F::Sum sums[kRows][kVectors] = {};
   start(sums);
   const auto cross = [&](int64_t k) CWT_INLINE_LAMBDA {
     Vector<T> columns[2][kVectors];
     CWT_UNROLL for (int i = 0; i < 2 * kVectors; ++i) {
-      columns[i / kVectors][i % kVectors] = load(right(k) + i * kLanes<T>);
+      columns[i / kVectors][i % kVectors] = right(k + i / kVectors, i % kVectors);
     }
     CWT_UNROLL for (int row = 0; row < kRows; ++row) {
       const Vector<T> first = left(row, k), second = left(row, k + 1);
@@ -213,23 +215,27 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Rig
       }
     }
   };
+  constexpr int kLeftOver = kLanes<T> % kCrossingPeriod;
+  static_assert(kLeftOver <= 1);
   int64_t k = 0;
   while (k + kLanes<T> <= depth) {
-    _Pragma("GCC unroll 1") for (const int64_t last = k + kLanes<T> - 1; k < last; k += 3) {
+    const int64_t end = kLeftOver ? k + kLanes<T> - 1 : depth / kLanes<T> * kLanes<T>;
+    _Pragma("GCC unroll 1") for (; k < end; k += kCrossingPeriod) {
       if (k < ahead.count) {
-        CWT_UNROLL for (int i = 0; i < 3; ++i)
-            __builtin_prefetch(ahead.first + (k + i) * kCacheLine, 0, 2);
+        CWT_UNROLL for (int i = 0; i < kCrossingPeriod; ++i) ahead.prefetch(k + i);
       }
       cross(k);
-      add_to_tile<T, F>(sums, k + 2, left, right);
+      if (kCrossingPeriod > 2) add_to_tile<T, F>(sums, k + 2, left, right);
     }
-    if (k < ahead.count) __builtin_prefetch(ahead.first + k * kCacheLine, 0, 2);
+    if (kLeftOver == 0) break;
+    if (k < ahead.count) ahead.prefetch(k);
     add_to_tile<T, F>(sums, k++, left, right);
   }
   _Pragma("GCC unroll 1") for (; k < depth; ++k) add_to_tile<T, F>(sums, k, left, right);
   CWT_UNROLL for (int row = 0; row < kRows; ++row) finish(row, sums[row]);
 }
 
+// A tile that is wider than a panel goes on into the next ones.
 template <class T, class F, bool kFooter, int kFold, int kRows, int kVectors>
 CWT_INLINE void multiply_tile(const T* sources, T* sums, Links links, const T* panel, int64_t folds,
                               Lines ahead) {
@@ -241,10 +247,13 @@ CWT_INLINE void multiply_tile(const T* sources, T* sums, Links links, const T* p
     prefetch<kSums>(sums + links.sum[row]);
   }
   asm("" : "+r"(links.sum));  // or GCC would spill each address, to reuse it when storing
-  const auto weights = [&](int64_t k)
-                           CWT_INLINE_LAMBDA { return panel + k * kVectors * kLanes<T>; };
+  const auto weights = [&](int64_t k, int v) CWT_INLINE_LAMBDA {
+    constexpr int kEach = std::min(kVectors, kPanelVectors);
+    const int64_t depth = kFooter ? depth_with_footer(folds, F::kBlock) : folds;
+    return load(panel + ((v / kEach * depth + k) * kEach + v % kEach) * kLanes<T>);
+  };
   const auto footer = [&](FooterRow row, int v)
-                          CWT_INLINE_LAMBDA { return load(weights(folds + row) + v * kLanes<T>); };
+                          CWT_INLINE_LAMBDA { return weights(folds + row, v); };
   Vector<T> biases[kVectors], scales[kVectors];
   sum_tile<T, F, kRows, kVectors>(
       folds, ahead,
@@ -308,6 +317,18 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
   const bool cached = depth * columns.size() * int64_t{sizeof(T)} <= kCachedBytes;
   for (int64_t index = 0; index < panels.count; ++index) {
     const auto panel = nth(index), next = nth(index + 1);
+    // A lone row takes several whole panels at once, which keeps more of their loads in flight.
+    constexpr int kAtOnce = kSumsInFlight / kPanelVectors;
+    if (links.count == 1 && index + kAtOnce <= panels.count) {
+      const auto last = nth(index + kAtOnce - 1);
+      if (std::min(panel.vectors, last.vectors) == kPanelVectors) {
+        const int64_t column = std::min(panel.column, last.column);
+        multiply_tile<T, F, kFooter, kFold, 1, kSumsInFlight>(arena, arena + column, links,
+                                                              weights + column * depth, folds, {});
+        index += kAtOnce - 1;
+        continue;
+      }
+    }
     if (!cached) {
       const int64_t size = index + 1 < panels.count ? next.width() * depth : 0;
       lookahead.put_first(Lines::of(weights + next.column * depth, size));
@@ -329,7 +350,8 @@ __attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, con
       links.count, ahead, [](auto&) {},
       [&](int row, int64_t k)
           CWT_INLINE_LAMBDA { return load_repeated<1>(sources + links.source[k] + row); },
-      [&](int64_t k) CWT_INLINE_LAMBDA { return d_sums + links.sum[k]; },
+      [&](int64_t k, int v)
+          CWT_INLINE_LAMBDA { return load(d_sums + links.sum[k] + v * kLanes<T>); },
       [&](int row, const auto* products) CWT_INLINE_LAMBDA {
         CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
           T* total = d_panel + (row * kVectors + v) * kLanes<T>;

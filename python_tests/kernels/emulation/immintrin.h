@@ -109,10 +109,6 @@ EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
       each_lane<int32_t>(-1, [&](int i) { return product(2 * i) + product(2 * i + 1); }));
 }
 
-EMULATED __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
-  return __m512i(Lanes<uint32_t>(sum) + Lanes<uint32_t>(_mm512_madd_epi16(a, b)));
-}
-
 inline int byte_pair(__m512i a, __m512i b, int pair) {
   const auto product = [&](int i) { return Lanes<uint8_t>(a)[i] * Lanes<int8_t>(b)[i]; };
   return product(2 * pair) + product(2 * pair + 1);
