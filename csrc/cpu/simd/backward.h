@@ -4,6 +4,7 @@
 
 #include "cpu/pass.h"
 #include "cpu/scratch.h"
+#include "cpu/simd/outer_product.h"
 #include "cpu/simd/weights.h"
 #include "cpu/simd/worker.h"
 
@@ -21,7 +22,10 @@ class Backward : Worker<T> {
   static Packing packing(const Pass& pass) { return Base::packing(pass.problem); }
   static int64_t weights_size(const Plan& plan) { return plan.to_source_size; }
   static int64_t team_size(const Pass& pass, const Plan& plan) {
-    return plan.gate_sums + plan.arena_size + (pass.wants_weights() ? plan.gradients_size : 0);
+    return plan.gate_sums + plan.arena_size +
+           (pass.wants_weights()
+                ? plan.gradients_size + plan.partition.members * gathering_size(plan)
+                : 0);
   }
 
   Backward(const Pass& pass, const Plan& plan, int64_t thread, const Scratch<T>& scratch,
@@ -32,7 +36,8 @@ class Backward : Worker<T> {
         weights_(scratch.weights(team_)),
         arena_(scratch.of_team(team_)),
         d_arena_(arena_ + plan.gate_sums),
-        d_weights_(d_arena_ + plan.arena_size) {}
+        d_weights_(d_arena_ + plan.arena_size),
+        gathering_(plan.gradients_size + member_ * gathering_size(plan)) {}
 
   void run() {
     this->end_h_with_ones(arena_);
@@ -52,6 +57,17 @@ class Backward : Worker<T> {
   T* const arena_;  // without the gate sums, of which only the gradients are needed
   T* const d_arena_;
   T* const d_weights_;
+  const int64_t gathering_;  // this member's room for outer products, as an offset from those
+
+  static int64_t gathering_size(const Plan& plan) {
+    int64_t size = 0;
+    for (const BandPlan& band : plan.bands) {
+      const int64_t links = band.most_firings * plan.partition.block_rows;
+      for (const Term& term : band.terms)
+        size = std::max(size, room_to_gather<T>(term.depth, links));
+    }
+    return size;
+  }
 
   bool wants_source(const Term& term) const { return term.source != kInput || pass_.d_input; }
 
@@ -264,7 +280,8 @@ class Backward : Worker<T> {
             this->narrower_.template pair_links<F>(arena_, d_arena_, links, term.depth, columns);
       }
       add_outer_products<F>(F::kGroup > 1 ? d_arena_ : arena_, d_arena_, links,
-                            d_weights_ + term.gradients, term.depth, columns, lookahead_);
+                            d_weights_ + term.gradients, term.depth, columns,
+                            d_weights_ + gathering_, lookahead_);
     });
   }
 

@@ -1,4 +1,4 @@
-// The two matrix products, on one register tile. Rows are given by lists of offsets, so a tile can
+// The matrix product, on a register tile. Rows are given by lists of offsets, so a tile can
 // take its rows from several steps, and dormant rows are never visited.
 #pragma once
 
@@ -21,10 +21,6 @@ constexpr bool kCrosses = kCrossed<F> && kRows > 2;
 constexpr int kSumsInFlight = 8;
 // Weights larger than this are unlikely to be in L2 when their turn comes.
 constexpr int64_t kCachedBytes = 384 << 10;
-
-// The rows of a weight-gradient product that are taken at once, so that a panel of them stays in
-// L1.
-constexpr int64_t kOuterRows = (20 << 10) / (kPanelVectors * kVectorBytes);
 
 // A product that leads back to a narrow source would be mostly padding. So its weights are folded:
 // a vector holds four columns, each with this many consecutive rows.
@@ -339,47 +335,6 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
                              arena, arena + panel.column, links, rows,
                              weights + panel.column * depth, folds, lookahead);
                        });
-  }
-}
-
-template <class T, class F, int kRows, int kVectors>
-__attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, const Links& links,
-                                          T* d_panel, Lines ahead) {
-  prefetch<kRows * kVectors>(d_panel);
-  sum_tile<T, F, kRows, kVectors>(
-      links.count, ahead, [](auto&) {},
-      [&](int row, int64_t k)
-          CWT_INLINE_LAMBDA { return load_repeated<1>(sources + links.source[k] + row); },
-      [&](int64_t k, int v)
-          CWT_INLINE_LAMBDA { return load(d_sums + links.sum[k] + v * kLanes<T>); },
-      [&](int row, const auto* products) CWT_INLINE_LAMBDA {
-        CWT_UNROLL for (int v = 0; v < kVectors; ++v) {
-          T* total = d_panel + (row * kVectors + v) * kLanes<T>;
-          store(total, load(total) + products[v]);
-        }
-      });
-}
-
-// Adds the gradient of `multiply`'s weights to `d_weights`, which is packed like them.
-template <class F, class T>
-void add_outer_products(const T* arena, const T* d_arena, const Links& links, T* d_weights,
-                        int64_t depth, Range columns, Lookahead& lookahead) {
-  const Panels<T> panels(columns);
-  for (int64_t index = 0; index < panels.count; ++index) {
-    const auto panel = panels[index];
-    T* d_panel = d_weights + panel.column * depth;
-    for (int64_t k = 0, count; k < links.count; k += count) {
-      count = next_piece<kOuterRows>(links.count - k);
-      const Links some = links.part({k, k + count});
-      for_each_height<F>(
-          depth, panel.vectors, [&](auto height, auto vectors, Range rows) CWT_INLINE_LAMBDA {
-            for (int64_t first = rows.begin; first < rows.end; first += height) {
-              outer_tile<T, F, height, vectors>(arena + first, d_arena + panel.column, some,
-                                                d_panel + first * panel.width(),
-                                                lookahead.take(count));
-            }
-          });
-    }
   }
 }
 
