@@ -25,10 +25,6 @@ struct Block {
   int64_t team;
   Range rows;
   std::vector<Chunk> chunks;
-  mutable bool taken = false;
-
-  // True for the first thread that asks.
-  bool take() const { return !__atomic_exchange_n(&taken, true, __ATOMIC_RELAXED); }
 };
 
 struct Partition {

@@ -50,14 +50,8 @@ class Forward : Worker<T> {
     this->end_h_with_ones(arena_);
     if (this->thread_ == 0 && pass_.reserve.data) clear_spare_records();
     if (packs(plan_)) pack();
-    // Cores differ in speed, so a thread that is done takes the last blocks of the others.
-    const std::vector<Block>& blocks = plan_.partition.blocks;
-    const bool steals = plan_.partition.members == 1 && std::ssize(blocks) > plan_.partition.teams;
-    for (const Block& block : blocks) {
-      if (block.team == team_ && (!steals || block.take())) run_block(block);
-    }
-    for (auto block = blocks.rbegin(); steals && block != blocks.rend(); ++block) {
-      if (block->take()) run_block(*block);
+    for (const Block& block : plan_.partition.blocks) {
+      if (block.team == team_) run_block(block);
     }
   }
 
