@@ -23,7 +23,8 @@ KINDS = {
     "wide and long": (70, 3, 150, 140),
     "long": (450, 2, 8, 12),
 }
-
+# Enough for weight gradients to gather their operands, and too much for many seeds.
+SIZES = KINDS | {"many units": (12, 28, 60, 490)}
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 
@@ -33,7 +34,7 @@ def random_call(kind, seed):
     torch.manual_seed(seed)
     steps, batch, inputs, units = (
         choose.randint(1 if kind in ("tiny", "small") else (most + 1) // 2, most)
-        for most in KINDS[kind]
+        for most in SIZES[kind]
     )
     periods = PERIODS[seed % len(PERIODS)]
     # With a single unit, a whole tensor can be one sum that happens to cancel.

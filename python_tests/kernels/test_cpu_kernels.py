@@ -44,7 +44,10 @@ def cases(seeds):
     ]
 
 
-@pytest.mark.parametrize(("kind", "seed"), cases(24))
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [*cases(24), ("many units", 0), pytest.param("many units", 9, marks=pytest.mark.slow)],
+)
 def test_matches_the_reference(kind, seed):
     call = random_call(kind, seed)
     torch.set_num_threads(1)
@@ -212,3 +215,27 @@ def test_tanh_is_accurate_from_tiny_to_huge(instruction_set, dtype, tolerance):
     config = LayerConfig("tanh", (1,), (1,), True, False, 1)
     output = autograd.run(Call(config, x.view(1, -1, 1), None, None, None, weights, 0)).output
     torch.testing.assert_close(output.flatten(), x.tanh(), rtol=tolerance, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+def test_sigmoid_is_accurate_in_its_tail_and_saturates_exactly(instruction_set):
+    _cpu.limit_instruction_set(instruction_set)
+    x = torch.cat([torch.linspace(-10, 20, 9001), torch.tensor([-1e30, 1e30])])
+    # From a c of 1, with a candidate of 0, the next c is the forget gate.
+    weights = [torch.tensor([[0.0], [1], [0], [0]]), torch.zeros(4, 1)]
+    config, ones = LayerConfig("lstm", (1,), (1,), True, False, 1), torch.ones(1, len(x), 1)
+    gate = autograd.run(Call(config, x.view(1, -1, 1), None, ones, ones, weights, 0)).c_n.flatten()
+    torch.testing.assert_close(gate, x.double().sigmoid().float(), rtol=1e-6, atol=0)
+    assert gate[-2:].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
+def test_the_tanh_of_narrow_precisions_is_near_and_saturates_exactly(instruction_set):
+    _cpu.limit_instruction_set(instruction_set)
+    x = torch.cat([torch.logspace(-30, 1, 4001), torch.tensor([5, 1e30, torch.inf, torch.nan])])
+    x = torch.stack([x, -x])
+    config, weights = LayerConfig("tanh", (1,), (1,), True, False, 1), [torch.ones(1, 1)] * 2
+    call = Call(config, x.view(1, -1, 1), None, None, None, weights, 0)
+    output = frozen_results(call, torch.bfloat16)[0].view_as(x)
+    torch.testing.assert_close(output, x.tanh(), rtol=2e-4, atol=0, equal_nan=True)
+    assert output[:, -4:-1].tolist() == [[1] * 3, [-1] * 3]

@@ -145,6 +145,7 @@ def send_to(driver, config, threads, monkeypatch):
 
 
 CASES = [(kind, seed) for kind in KINDS if kind != "wide and long" for seed in range(5)]
+CASES.append(("many units", 0))
 
 
 @pytest.mark.parametrize(("kind", "seed"), CASES)
