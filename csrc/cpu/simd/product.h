@@ -90,7 +90,11 @@ CWT_INLINE void for_each_height(int64_t rows, int64_t vectors, Run run) {
     constexpr int kMost = kTileRows<F, decltype(width)::value>;
     const uint32_t tiles = ceil_div(rows, kMost);
     int64_t height = tiles <= 1 ? rows : (uint32_t(rows) + tiles - 1) / tiles;
-    for (Range part{0, (rows - (height - 1) * tiles) * height}; part.begin < rows; --height) {
+    Range part{0, (rows - (height - 1) * tiles) * height};
+    // Where a multiply-add takes five cycles, 4 × 2 sums are too few, and too many to have copies.
+    constexpr bool kFloats = std::is_floating_point_v<Element<typename F::Sum>>;
+    if (kFloats && kRegisters == 16 && rows == 8 && height == 4) part.end = height = 5;
+    for (; part.begin < rows; height = std::min(height - 1, part.size())) {
       with_constant<kMost>(height,
                            [&](auto constant) CWT_INLINE_LAMBDA { run(constant, width, part); });
       part = {part.end, rows};
