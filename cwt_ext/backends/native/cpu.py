@@ -79,7 +79,7 @@ class Passes:
 
     def reserve_size(self, input: Tensor, batch: int, has_state: bool) -> int:
         size = self._directions * weighted_firings(input, batch, self._record_widths[has_state])
-        if self.layers == 1:
+        if self.layers <= 1:  # none, where only the size is asked for
             return size
         output = math.prod(input.shape[:-1]) * self._directions * self._hidden
         return self.layers * (size + output) - output
