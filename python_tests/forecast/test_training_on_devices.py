@@ -125,7 +125,7 @@ def test_mixed_precision_reaches_only_the_training_of_the_networks(monkeypatch, 
         return output, state
 
     def watched_parts(*arguments):
-        seen.add(("linear path", arguments[-1].dtype))
+        seen.add(("linear path", arguments[3].dtype))
         return parts(*arguments)
 
     monkeypatch.setattr(CWTLSTM, "forward", watched_layer)
