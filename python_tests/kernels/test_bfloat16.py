@@ -36,6 +36,17 @@ def test_tensors_reach_the_kernels_unconverted(kernel_dtypes, dtype):
     assert input.grad.dtype == layer.weight_hh_l0.grad.dtype == dtype
 
 
+def test_autocast_gives_the_same_numbers_for_an_input_that_is_cast_first():
+    layer, input = CWTLSTM(19, 8, 2, bidirectional=True), torch.randn(4, 5, 19).requires_grad_()
+
+    def results(given):
+        with torch.autocast("cpu"):
+            output = layer(given)[0]
+        return output, *torch.autograd.grad(output.sum(), [input, *layer.parameters()])
+
+    torch.testing.assert_close(results(input), results(input.bfloat16()), rtol=0, atol=0)
+
+
 def test_float32_beside_bfloat16_is_refused_without_autocast():
     layer, input = CWTLSTM(3, 8, periods=(1,)), torch.randn(4, 2, 3).bfloat16()
     with pytest.raises(ValueError, match="does not match weight dtype"):

@@ -74,6 +74,7 @@ class Passes:
         self._native = _cpu.LayerConfig(
             config.cell, config.periods, config.group_sizes, config.hold
         )
+        self._dtype = torch.bfloat16 if lowered else None
         self._directions, self._hidden = config.directions, config.hidden_size
         self._record_widths = [_cpu.record_widths(self._native, given) for given in (False, True)]
 
@@ -102,9 +103,7 @@ class Passes:
         directions, hidden, layers = self._directions, self._hidden, self.layers
         *rows, _ = input.shape
         batch = rows[1] if batch_sizes is None else int(batch_sizes[0])
-        output = _empty(
-            input, *rows, directions * hidden, dtype=torch.bfloat16 if self.lowered else None
-        )
+        output = _empty(input, *rows, directions * hidden, dtype=self._dtype)
         h_n = output.new_empty(layers * directions, batch, hidden)
         c_n = torch.empty_like(h_n) if self.config.cell == "lstm" else None
         _cpu.forward(
@@ -141,7 +140,7 @@ class Passes:
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None, list[Tensor]]:
         of_input, of_state, of_weights = needs_input_grad
         gradients = (
-            _empty(input, *input.shape) if of_input else None,
+            _empty(input, *input.shape, dtype=self._dtype) if of_input else None,
             dense_like(h0) if of_state and h0 is not None else None,
             dense_like(c0) if of_state and c0 is not None else None,
             [*map(torch.empty_like, weights)] if of_weights else [],
