@@ -189,8 +189,8 @@ CWT_DEVICE void loop_forward(const Loop<float>& loop) {
       float new_c = c[i];
       firings[i] = cells.fire(sums[i], new_c);
       const bool fires = among(walk.firing, own.firings[i]);
-      h[i] = fires ? firings[i].h : h[i];
       c[i] = fires ? new_c : c[i];
+      h[i] = kCell == Cell::kGru ? c[i] : fires ? firings[i].h : h[i];  // which saves registers
     }
     buffer = tiling.operand_tiles * kTileBytes - buffer;
     publish();
