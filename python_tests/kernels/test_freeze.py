@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
-from cwt_ext import CWTLSTM, ClockworkRNN, _cpu, freeze
+from cwt_ext import CWTLSTM, ClockworkRNN, _cpu, accelerate, freeze
 
 LIMITS = {torch.float32: 1e-5, torch.bfloat16: 0.02, torch.int8: 0.04}
 LAYERS = {
@@ -57,6 +57,15 @@ def test_stacks_in_both_directions(kind, layout, dtype):
     assert error(first, layer.eval()(input)) < LIMITS[dtype]
     assert error(second, first) == 0
     assert {part.dtype for part in flat(first)} == {torch.float32}
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+@pytest.mark.parametrize("units", range(20, 120, 9))
+def test_one_row_repeats_bit_for_bit(units, steps):
+    """Successive calls go through the weights in opposite directions."""
+    layer, input = accelerate(nn.LSTM(40, units)), torch.randn(steps, 1, 40)
+    for model in (layer, *(freeze(layer, dtype) for dtype in LIMITS)):
+        assert error(model(input), model(input)) == 0
 
 
 @pytest.mark.skipif(_cpu.instruction_set() == "baseline", reason="may compute in float32")

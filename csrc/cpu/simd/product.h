@@ -318,16 +318,16 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
   for (int64_t index = 0; index < panels.count; ++index) {
     const auto panel = nth(index), next = nth(index + 1);
     // A lone row takes several whole panels at once, which keeps more of their loads in flight.
+    // That sums in another order, so the groups must be the same in both directions.
     constexpr int kAtOnce = kSumsInFlight / kPanelVectors;
-    if (links.count == 1 && index + kAtOnce <= panels.count) {
-      const auto last = nth(index + kAtOnce - 1);
-      if (std::min(panel.vectors, last.vectors) == kPanelVectors) {
-        const int64_t column = std::min(panel.column, last.column);
-        multiply_tile<T, F, kFooter, kFold, 1, kSumsInFlight>(arena, arena + column, links,
-                                                              weights + column * depth, folds, {});
-        index += kAtOnce - 1;
-        continue;
-      }
+    const int64_t first = (backwards ? panels.count - 1 - index : index) / kAtOnce * kAtOnce;
+    if (links.count == 1 && first + kAtOnce <= panels.count &&
+        panels[first + kAtOnce - 1].vectors == kPanelVectors) {
+      const int64_t column = panels[first].column;
+      multiply_tile<T, F, kFooter, kFold, 1, kSumsInFlight>(arena, arena + column, links,
+                                                            weights + column * depth, folds, {});
+      index += kAtOnce - 1;
+      continue;
     }
     if (!cached) {
       const int64_t size = index + 1 < panels.count ? next.width() * depth : 0;
