@@ -223,3 +223,17 @@ def test_attention_weights_name_their_series_and_refuse_what_they_cannot_read():
             attention_weights(model, **arguments)
     with pytest.raises(InputError, match="no attention"):
         attention_weights(small(model="linear").fit(plant(), "y"), plant())
+
+
+def test_attention_is_read_from_networks_that_have_no_share_in_the_blend():
+    model = small(model="tpa-bilstm", linear=True).fit(plant(), "y")
+    model.fitted.model.blend_weights.fill_(0.5)
+    expected = attention_weights(model, plant())
+    model.fitted.model.blend_weights.zero_()
+    pd.testing.assert_frame_equal(attention_weights(model, plant()), expected)
+
+
+def test_networks_that_were_never_trained_have_no_attention():
+    model = small(model="tpa-bilstm", linear=True).fit(plant()[:60], "y")
+    with pytest.raises(InputError, match="too short to train"):
+        attention_weights(model, plant())

@@ -27,9 +27,11 @@ def attention_weights(
     schema, model = forecaster.fitted.schema, forecaster.fitted.model
     modules = model.network.modules() if isinstance(model, Recurrent) else ()
     members = [module for module in modules if isinstance(module, TemporalPatternAttention)]
-    if not members:
+    if not isinstance(model, Recurrent) or not members:
         name = forecaster.settings.model
         raise InputError(f"the model {name} has no attention; tpa-bilstm and tpa-cwtlstm have")
+    if not model.history:
+        raise InputError("the table was too short to train the networks, so they have no attention")
     if not 0 <= member < len(members):
         raise InputError(f"member must be from 0 to {len(members) - 1}, not {member}")
     if last < 1:
@@ -44,10 +46,13 @@ def attention_weights(
 
     weights: list[Tensor] = []
     attention = members[member]
-    with attention.register_forward_pre_hook(
+    hook = attention.register_forward_pre_hook(
         lambda _, inputs: weights.append(attention.attention_weights(*inputs))
-    ):
-        model.predict(data.windows, data.tensor(origins))
+    )
+    with hook, torch.no_grad():  # `predict` would skip networks that have no share in the blend
+        for chunk in data.windows.chunks(data.tensor(origins)):
+            linear = model.linear(data.windows, chunk) if model.linear else None
+            model.corrections(data.windows, chunk, linear)
     index = data.times[origins].rename("origin")
     if tidy.series is not None:
         series = pd.Index(list(tidy.spans), name="series")[data.series[origins]]
