@@ -54,8 +54,8 @@ def test_a_model_learns_from_the_past_alone_and_survives_saving(name, tmp_path):
 
     future = plant(402)[["plan"]].tail(2)
     before = model.predict(table, future)
-    after = loaded.update(table).predict(table, future)
-    pd.testing.assert_frame_equal(after, model.update(table).predict(table, future))
+    after = loaded.update(table, trial=False).predict(table, future)
+    pd.testing.assert_frame_equal(after, model.update(table, trial=False).predict(table, future))
     assert 0 < (after["forecast"] - before["forecast"]).abs().max() < 3
 
 
