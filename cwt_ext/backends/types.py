@@ -108,6 +108,11 @@ class NeedsInputGrad(NamedTuple):
     state: bool
     weights: bool
 
+    @classmethod
+    def of_operands(cls, wanted: Sequence[bool]) -> "NeedsInputGrad":
+        """From a flag for each of the input, h0, c0 and the weights."""
+        return cls(wanted[0], wanted[1] or wanted[2], any(wanted[3:]))
+
 
 class Gradients(NamedTuple):
     """Gradients of a `Call`, each a new contiguous tensor; None or empty where not wanted."""

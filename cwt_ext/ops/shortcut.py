@@ -15,7 +15,7 @@ from torch import Tensor
 from cwt_ext._torch_compat import in_transform, untransformed_apply
 from cwt_ext.backends import native
 from cwt_ext.backends.native import autograd
-from cwt_ext.backends.types import IN_MEMORY, Call, GradOutputs, LayerConfig
+from cwt_ext.backends.types import IN_MEMORY, Call, GradOutputs, LayerConfig, NeedsInputGrad
 
 _CPU = torch.device("cpu")
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -96,7 +96,7 @@ class _Stack(torch.autograd.Function):
         given = [tensor for tensor in (*saved, *grads) if tensor is not None]
         plain = IN_MEMORY.issuperset(map(type, given)) and not any(map(Tensor.is_neg, given))
         if plain and not (torch.is_grad_enabled() or in_transform()):
-            needs = wanted[0], wanted[1] or wanted[2], any(wanted[3:])
+            needs = NeedsInputGrad.of_operands(wanted)
             try:
                 *found, of_weights = passes.backward(
                     input, None, h0, c0, weights, clock, reserve, grads, needs

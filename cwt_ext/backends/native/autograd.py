@@ -38,7 +38,7 @@ def gradients(
     kernels: Kernels, call: Call, reserve: Tensor, grad_outputs: GradOutputs, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """Return the gradients of input, h0, c0 and weights: at least those that are `wanted`."""
-    needs_input_grad = NeedsInputGrad(wanted[0], wanted[1] or wanted[2], any(wanted[3:]))
+    needs_input_grad = NeedsInputGrad.of_operands(wanted)
     grad_outputs = GradOutputs(
         *[grad if grad is None else _in_memory(grad) for grad in grad_outputs]
     )

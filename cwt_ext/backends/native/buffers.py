@@ -1,6 +1,6 @@
 """The tensors that the CPU and CUDA modules read and write."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -46,10 +46,17 @@ def dense_like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
 
 
-def empty_gradients(call: Call, needs_input_grad: NeedsInputGrad) -> Gradients:
+def empty_gradients(
+    input: Tensor,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    weights: Sequence[Tensor],
+    needs_input_grad: NeedsInputGrad,
+    like_input: Callable[[Tensor], Tensor] = dense_like,
+) -> Gradients:
     return Gradients(
-        dense_like(call.input) if needs_input_grad.input else None,
-        dense_like(call.h0) if needs_input_grad.state and call.h0 is not None else None,
-        dense_like(call.c0) if needs_input_grad.state and call.c0 is not None else None,
-        [*map(dense_like, call.weights)] if needs_input_grad.weights else [],
+        like_input(input) if needs_input_grad.input else None,
+        dense_like(h0) if needs_input_grad.state and h0 is not None else None,
+        dense_like(c0) if needs_input_grad.state and c0 is not None else None,
+        [*map(dense_like, weights)] if needs_input_grad.weights else [],
     )

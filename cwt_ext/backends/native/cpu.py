@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cwt_ext import _cpu
 from cwt_ext._torch_compat import TORCH_LIBRARY
-from cwt_ext.backends.native.buffers import arguments, dense_like, weighted_firings
+from cwt_ext.backends.native.buffers import arguments, empty_gradients, weighted_firings
 from cwt_ext.backends.types import Call, Gradients, GradOutputs, LayerConfig, NeedsInputGrad, Result
 
 instruction_set = _cpu.instruction_set
@@ -35,10 +35,8 @@ def backward(
     call: Call, reserve: Tensor, grad_outputs: GradOutputs, needs_input_grad: NeedsInputGrad
 ) -> Gradients:
     input, batch_sizes, h0, c0, weights, _, clock = arguments(call)
-    return Gradients(
-        *_passes_for(call).backward(
-            input, batch_sizes, h0, c0, weights, clock, reserve, grad_outputs, needs_input_grad
-        )
+    return _passes_for(call).backward(
+        input, batch_sizes, h0, c0, weights, clock, reserve, grad_outputs, needs_input_grad
     )
 
 
@@ -136,15 +134,9 @@ class Passes:
         clock: int,
         reserve: Tensor,
         grad_outputs: Sequence[Tensor | None],
-        needs_input_grad: Sequence[bool],
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, list[Tensor]]:
-        of_input, of_state, of_weights = needs_input_grad
-        gradients = (
-            _empty(input, *input.shape, dtype=self._dtype) if of_input else None,
-            dense_like(h0) if of_state and h0 is not None else None,
-            dense_like(c0) if of_state and c0 is not None else None,
-            [*map(torch.empty_like, weights)] if of_weights else [],
-        )
+        needs_input_grad: NeedsInputGrad,
+    ) -> Gradients:
+        gradients = empty_gradients(input, h0, c0, weights, needs_input_grad, self._like_input)
         _cpu.backward(
             self._native,
             input,
@@ -168,6 +160,9 @@ class Passes:
     ) -> Callable[..., tuple[Tensor, Tensor, Any]]:
         """Return inference as a function of (input, h0, c0, clock, batch_first, threads)."""
         return partial(_cpu.infer, self._native, weights, self._directions, self.layers, packed)
+
+    def _like_input(self, input: Tensor) -> Tensor:
+        return _empty(input, *input.shape, dtype=self._dtype)
 
 
 passes_of = lru_cache(maxsize=256)(Passes)

@@ -49,7 +49,7 @@ class CudaKernels(NamedTuple):
         grad_outputs: GradOutputs,
         needs_input_grad: NeedsInputGrad,
     ) -> Gradients:
-        gradients = empty_gradients(call, needs_input_grad)
+        gradients = empty_gradients(call.input, call.h0, call.c0, call.weights, needs_input_grad)
         self._run(_module().backward, call, reserve, *grad_outputs, *gradients)
         return gradients
 
