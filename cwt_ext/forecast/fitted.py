@@ -78,7 +78,7 @@ class Fitted:
         model = model_class(settings.model)(settings, schema.layout)
         model.history = history
         model.restore(section("model."), saved["choices"])
-        json.dumps(model.choices, allow_nan=False)
+        json.dumps(model.choices, allow_nan=False)  # or it could not be saved again
         return cls(schema, model, calibration, seen, trained, dict(saved["summary"]))
 
 

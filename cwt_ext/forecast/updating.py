@@ -57,14 +57,14 @@ def updated(
     )
     result = replace(fitted, seen=fitted.seen.advanced(data, taken), summary=dict(fitted.summary))
 
-    usable = taken & ~_leapt(data, ~untrained) if trial else taken
+    learnt = fitted.summary.get("learnt_windows", fitted.summary["training_windows"])
+    usable = taken & ~_leapt(data, ~untrained, learnt) if trial else taken
     fresh = data.origins(untrained & usable, settings.origin_time)
     if len(news := fresh[unseen[fresh + settings.horizon]]):
         forecast = point_forecast(fitted.model, data, news)
         result.calibration = fitted.calibration.updated(data, news, forecast, settings.intervals)
 
     origins = data.learnable(usable, settings.origin_time)
-    learnt = fitted.summary.get("learnt_windows", fitted.summary["training_windows"])
     is_whole = len(origins) >= _WHOLE * learnt
     reason = None
     if len(origins) < min(_FEWEST_WINDOWS, max(1, learnt)) or (
@@ -88,12 +88,13 @@ def updated(
     return result
 
 
-def _leapt(data: Dataset, learnt: np.ndarray) -> np.ndarray:
+def _leapt(data: Dataset, learnt: np.ndarray, learnt_windows: int) -> np.ndarray:
     """The trial cannot see another unit, since it judges by the same rows."""
     schema, leapt = data.schema, np.zeros(len(learnt), bool)
+    sudden = max(1, int(_GATHERED * learnt_windows / len(schema.series)))  # between two trainings
     for column in schema.targets + schema.past + schema.known:
         if not column.categories:
-            rows = leapt_rows(data, column, data.trace(column).readings, _REMEDY, learnt)
+            rows = leapt_rows(data, column, data.trace(column).readings, _REMEDY, learnt, sudden)
             leapt |= rows & (column in schema.targets)  # the input check sees to the others
     return leapt
 

@@ -100,6 +100,29 @@ def test_a_real_step_is_learnt_once_it_has_lasted(model, column, step, start):
     assert rmse(after) < 1.2 * usual
 
 
+def sunshine(rows=4000):
+    """Nothing at night, and a slow rise each morning."""
+    steps = np.arange(rows)
+    power = np.sin(2 * np.pi * steps / 96).clip(0) * (0.8 + 0.2 * np.sin(steps / 150))
+    return pd.DataFrame({"y": power}, pd.date_range("2021-01-01", periods=rows, freq="15min"))
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 3480), (0, 3530), (2900, 3530)])
+def test_a_unit_that_changes_at_night_is_refused_by_day_and_by_night(start, end):
+    table = sunshine()
+    model = small(model="linear").fit(table[:3000], "y")
+    table.iloc[3050:] *= 10
+    with pytest.raises(InputError, match=r"'y' reads about.*since 2021-02-02.*another unit"):
+        model.update(table[start:end])
+
+
+def test_brief_faults_hold_no_later_update_up():
+    table = sunshine()
+    model = small(model="linear").fit(table[:3000], "y")
+    table.iloc[3400:3405] = table.iloc[3470:3475] = 9.0
+    assert model.update(table[:3480]).describe()["last_update"]["new_rows"] > 480
+
+
 def test_kelvin_is_no_real_step_even_where_readings_vary_widely():
     wide, late = TABLE.assign(y=4 * TABLE["y"]), np.arange(2600) >= 1600
     model = small(model="linear").fit(wide[:1500], "y")

@@ -16,6 +16,7 @@ from cwt_ext.forecast.data.schema import Column
 _SMOOTHED = 5  # readings, so that a spike neither starts a stretch nor ends one
 _UNMEASURED = (-4.0, 4.0)  # in standard deviations, for a soft sensor saved without a profile
 _LASTING = 2  # windows
+_LULL = 3  # times as long as a stretch has been out of range
 _ALIKE = 1.4  # the most that moves may grow or shrink by; from °C to °F it is 1.8
 _KELVIN = 273.15  # the one usual change of unit that leaves their size alone
 
@@ -26,9 +27,11 @@ def leapt_rows(
     readings: np.ndarray,
     remedy: str,
     learnt: np.ndarray | None = None,
+    sudden: int = 1,
 ) -> np.ndarray:
     """The stretches that leap far out of the column's range, and come back.
 
+    A leap may take `sudden` readings, since a unit that changes near 0 shows only as they rise.
     It is an error if one does not come back, or if the rows already `learnt` are out of range.
     Only with `learnt`, which shows that these are the model's own rows, can a step be real.
     """
@@ -43,7 +46,7 @@ def leapt_rows(
         values = (readings[rows] - centre) / scale
         if _excess(values, low, high).max() <= OUTSIDE:
             continue
-        odd = _stretches(values, low, high, far)
+        odd = _stretches(values, low, high, far, sudden)
         first = np.flatnonzero(np.append(True, ~odd))[-1]  # of the stretch that has not come back
         if learnt is not None and column.profile:
             lasts = len(rows) - first >= _LASTING * data.schema.window
@@ -55,7 +58,8 @@ def leapt_rows(
                 if min(outside.mean(), outside[-len(outside) // 4 :].mean()) > 0.5:
                     odd[:], first = True, 0
         if odd[-1]:
-            since = rows[first:]
+            excess = _excess(values[first:], low, high)
+            since = rows[first:][excess >= min(OUTSIDE, excess.max())]
             where = "" if series is None else f" of series {series!r}"
             raise InputError(
                 f"{column.name!r}{where} reads about {np.median(readings[since]):.4g} since "
@@ -75,16 +79,33 @@ def _is_real_step(rows: np.ndarray, values: np.ndarray, profile: Profile, scale:
     return bool(is_alike and abs(level) < GLITCH and profile.excess(kelvin).min() > OUTSIDE)
 
 
-def _stretches(values: np.ndarray, low: float, high: float, far: float) -> np.ndarray:
+def _stretches(values: np.ndarray, low: float, high: float, far: float, sudden: int) -> np.ndarray:
     level = pd.Series(values).rolling(_SMOOTHED, min_periods=1, center=True).median().to_numpy()
-    before = np.append(low, level[:-1])
-    lows, highs = np.minimum(low, before), np.maximum(high, before)  # as far as it has drifted
-    marked = np.zeros(len(level), bool)
-    for leap in np.flatnonzero(_excess(level, lows, highs) > far):
-        if not marked[leap]:
-            away = _excess(level[leap:], lows[leap], highs[leap]) > OUTSIDE
-            marked[leap:] = np.logical_and.accumulate(away)
+    marked, start = np.zeros(len(level), bool), 0
+    while len(rest := level[start:]):
+        before = np.append(np.full(sudden, low), rest)[: len(rest)]
+        lows = np.minimum.accumulate(np.minimum(low, before))  # as far as it has drifted
+        highs = np.maximum.accumulate(np.maximum(high, before))
+        if not len(leaps := np.flatnonzero(_excess(rest, lows, highs) > far)):
+            break
+        leap = leaps[0]
+        low, high = lows[leap], highs[leap]
+        away = _excess(rest, low, high) > OUTSIDE
+        first = np.flatnonzero(np.append(True, ~away[:leap]))[-1]
+        end = first + _length(away[first:], sudden)
+        marked[start + first : start + end] = True
+        start += end
     return marked
+
+
+def _length(away: np.ndarray, longest_lull: int) -> int:
+    """Of the stretch that starts here. In any unit, a calm or a night reads near 0 and in range."""
+    rows = np.flatnonzero(away)
+    lulls = np.diff(rows, append=len(away)) - 1
+    ends = lulls >= np.minimum(longest_lull, _LULL * np.arange(1, len(rows) + 1))
+    if ends.any():
+        return rows[ends.argmax()] + 1
+    return len(away) if lulls[-1] <= lulls[:-1].max(initial=0) else rows[-1] + 1
 
 
 def _excess(values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
