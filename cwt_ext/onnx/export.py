@@ -26,6 +26,8 @@ def export_onnx(module: nn.Module, path: str | os.PathLike[str], example: Any = 
     its arguments. Every dimension of the example stays free unless the model fixes it. The first
     input is named `input` and the first output `output`.
     """
+    if isinstance(path, Tensor | tuple):  # the order of torch.onnx.export
+        raise TypeError("export_onnx takes the path before the example")
     try:
         from cwt_ext.onnx import lowering
     except ImportError as error:

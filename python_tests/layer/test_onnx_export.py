@@ -113,6 +113,11 @@ def test_a_model_streams_its_state(tmp_path):
         assert_matches([output], [expected])
 
 
+def test_arguments_in_torch_s_order_are_refused(tmp_path):
+    with pytest.raises(TypeError, match="path before the example"):
+        export_onnx(Regressor(), torch.zeros(2, 5, 3), tmp_path / "model.onnx")
+
+
 def test_a_model_needs_an_example(tmp_path):
     with pytest.raises(ValueError, match="example"):
         export_onnx(Regressor(), tmp_path / "model.onnx")
