@@ -74,14 +74,27 @@ std::vector<int64_t> team_boundaries(const Problem& problem, int64_t teams) {
   return boundaries;
 }
 
+// A held band's term is summed afresh in each chunk and after each firing, so chunks end on the
+// firings of the slowest band that fires in every one. This is its period, or 1.
+int64_t period_to_end_on(const LayerConfig& config, int64_t chunk_steps) {
+  int64_t period = 1;
+  for (const Band& band : config.bands) {
+    if (config.hold && band.period <= chunk_steps) period = band.period;
+  }
+  return period;
+}
+
 std::vector<Chunk> cut_chunks(const Problem& problem, const Schedule& schedule, Range rows,
                               int64_t chunk_steps) {
+  const int64_t period = period_to_end_on(problem.config, chunk_steps);
   const auto rows_at = [&](int64_t step) {
     return std::clamp(problem.rows(schedule.position(step)), rows.begin, rows.end) - rows.begin;
   };
   std::vector<Chunk> chunks;
   for (int64_t step = 0, previous_rows = 0; step < problem.steps;) {
-    const int64_t count = rows_at(step), most = std::min(chunk_steps, problem.steps - step);
+    const int64_t count = rows_at(step), end = step + chunk_steps;
+    const int64_t most =
+        (end < problem.steps ? end + 1 - schedule.since_firing(period, end) : problem.steps) - step;
     int64_t steps = problem.packed() ? 1 : most;
     while (steps < most && rows_at(step + steps) == count) ++steps;
     if (count > 0) chunks.push_back({step, steps, rows.begin, count, previous_rows});
@@ -133,8 +146,9 @@ Partition::Partition(const Problem& problem, const Schedule& schedule, int64_t t
       block_rows = std::max(block_rows, part.size());
     }
   }
-  chunk_steps =
-      std::min(problem.steps, round_up(ceil_div(blocking.chunk_rows, block_rows), kChunkStepUnit));
+  chunk_steps = round_up(ceil_div(blocking.chunk_rows, block_rows), kChunkStepUnit);
+  chunk_steps = round_up(chunk_steps, period_to_end_on(problem.config, chunk_steps));
+  chunk_steps = std::min(chunk_steps, problem.steps);
   for (Block& block : blocks) block.chunks = cut_chunks(problem, schedule, block.rows, chunk_steps);
 }
 
