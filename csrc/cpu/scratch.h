@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "cpu/buffer.h"
 #include "cpu/share.h"
@@ -19,15 +20,19 @@ class Scratch {
 
  private:
   const int64_t private_weights_;
+  const std::shared_ptr<const Buffer> frozen_;
   const Buffer shared_weights_, teams_;
 
  public:
   // Teams divide the whole buffer evenly, so that when it is recycled each finds its part in cache.
   const int64_t spacing;
 
-  Scratch(int64_t teams, int64_t weights_size, int64_t team_size)
+  // `frozen` may hold weights that are packed already.
+  Scratch(int64_t teams, int64_t weights_size, int64_t team_size,
+          std::shared_ptr<const Buffer> frozen)
       : packers(weights_size * int64_t{sizeof(T)} > kMostPrivateBytes ? teams : 1),
         private_weights_(packers == 1 ? weights_size : 0),
+        frozen_(std::move(frozen)),
         shared_weights_((weights_size - private_weights_) * sizeof(T)),
         teams_(teams * (private_weights_ + team_size) * sizeof(T)),
         spacing(teams_.bytes() / teams / kCacheLine * kLine) {
@@ -39,6 +44,7 @@ class Scratch {
   }
 
   T* weights(int64_t team) const {
+    if (frozen_) return frozen_->as<T>();
     return packers == 1 ? teams_.as<T>() + team * spacing : shared_weights_.as<T>();
   }
 

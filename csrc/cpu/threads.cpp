@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <exception>
 #include <thread>
 
 #ifdef __x86_64__
@@ -39,24 +40,30 @@ void pause() { asm volatile("yield"); }
 #error "The CPU kernels support x86-64 and aarch64."
 #endif
 
-// Gradients fade into denormals over long sequences, which many processors handle very slowly.
-void run_flushing_denormals(const std::function<void(int64_t)>& body, int64_t thread) {
-  const uint64_t callers_mode = float_mode();
-  set_float_mode(callers_mode | kFlushDenormals);
-  body(thread);
-  set_float_mode(callers_mode);
-}
-
 struct Region {
   const std::function<void(int64_t)>& body;
-  int64_t wanted, granted;
+  int64_t wanted, granted = 1;
+  std::atomic_flag failed = {};
+  std::exception_ptr failure = nullptr;
+
+  // Gradients fade into denormals over long sequences, which many processors handle very slowly.
+  void run(int64_t thread) {
+    const uint64_t callers_mode = float_mode();
+    set_float_mode(callers_mode | kFlushDenormals);
+    try {
+      body(thread);
+    } catch (...) {
+      if (!failed.test_and_set()) failure = std::current_exception();
+    }
+    set_float_mode(callers_mode);
+  }
 };
 
 void enter_region(void* argument) {
   Region& region = *static_cast<Region*>(argument);
   const int64_t thread = runtime.thread_number(), count = runtime.thread_count();
   if (thread == 0) region.granted = count;
-  if (count >= region.wanted && thread < region.wanted) run_flushing_denormals(region.body, thread);
+  if (count >= region.wanted && thread < region.wanted) region.run(thread);
 }
 
 // A forked child has none of the pool's threads, and GNU's runtime would wait for them for ever.
@@ -79,12 +86,15 @@ bool borrow_threads_of(const std::string& library) {
 }
 
 int64_t run_together(int64_t wanted, int64_t pool, const std::function<void(int64_t)>& body) {
-  if (wanted == 1) run_flushing_denormals(body, 0);
-  if (wanted == 1 || !runtime.parallel) return 1;
-  // Asking for less than the whole pool would make the runtime end threads that torch needs next.
-  Region region{body, wanted, 0};
-  pool_started = true;
-  runtime.parallel(enter_region, &region, pool, 0);
+  Region region{body, wanted};
+  if (wanted == 1) {
+    region.run(0);
+  } else if (runtime.parallel) {
+    if (!pool_started) pool_started = true;
+    // Asking for less than the whole pool would make the runtime end threads that torch needs next.
+    runtime.parallel(enter_region, &region, pool, 0);
+  }
+  if (region.failure) std::rethrow_exception(region.failure);
   return region.granted;
 }
 

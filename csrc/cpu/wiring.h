@@ -43,7 +43,7 @@ class Wiring {
  public:
   std::vector<BandWiring> bands;
 
-  // Takes all the memory that `lay_out` can need, as that runs where it may not throw.
+  // Takes all the memory that `lay_out` can need, so that no chunk allocates.
   explicit Wiring(const Plan& plan);
 
   void lay_out(const Chunk& chunk);

@@ -20,6 +20,7 @@ class Backward : Worker<T> {
   using Pass = BackwardPass;
 
   static Packing packing(const Pass& pass) { return Base::packing(pass.problem); }
+  static std::shared_ptr<const Buffer> frozen(const Pass&, const Plan&) { return nullptr; }
   static int64_t weights_size(const Plan& plan) { return plan.to_source_size; }
   static int64_t team_size(const Pass& pass, const Plan& plan) {
     return plan.gate_sums + plan.arena_size +

@@ -28,6 +28,10 @@ class Forward : Worker<T> {
     return frozen_packing<T>(pass.frozen->precision, pass.spare_adders && repays);
   }
 
+  static std::shared_ptr<const Buffer> frozen(const Pass& pass, const Plan& plan) {
+    return pass.frozen ? frozen_weights(*pass.frozen, plan) : nullptr;
+  }
+
   static int64_t weights_size(const Plan& plan) { return packs(plan) ? plan.to_gates_size : 0; }
   static int64_t team_size(const Pass&, const Plan& plan) { return plan.arena_size; }
 
@@ -37,10 +41,7 @@ class Forward : Worker<T> {
         pass_(pass),
         scratch_(scratch),
         arena_(scratch.of_team(team_)),
-        frozen_(pass.frozen ? frozen_weights(*pass.frozen, plan) : nullptr),
-        weights_(frozen_       ? frozen_->as<T>()
-                 : packs(plan) ? scratch.weights(team_)
-                               : nullptr) {}
+        weights_(pass.frozen || packs(plan) ? scratch.weights(team_) : nullptr) {}
 
   void run() {
     // A stream's next call then starts with the weights that this one leaves in cache.
@@ -62,7 +63,6 @@ class Forward : Worker<T> {
   const Pass& pass_;
   const Scratch<T>& scratch_;
   T* const arena_;
-  const std::shared_ptr<const Buffer> frozen_;
   T* const weights_;
   bool odd_call_ = false;
 

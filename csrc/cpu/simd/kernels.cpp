@@ -11,18 +11,26 @@ namespace {
 // One direction of a pass, with all the memory that it needs.
 template <template <class> class Work, class T>
 struct Direction {
+  const typename Work<T>::Pass& pass;
   const Plan plan;
   const Scratch<T> scratch;
   std::vector<Arrivals> arrivals;
-  std::vector<Work<T>> workers;
 
   Direction(const typename Work<T>::Pass& pass, int64_t direction, int64_t threads)
-      : plan(pass.problem, direction, threads, Work<T>::packing(pass)),
-        scratch(plan.partition.teams, Work<T>::weights_size(plan), Work<T>::team_size(pass, plan)),
-        arrivals(2 * plan.partition.threads()) {
-    workers.reserve(plan.partition.threads());
-    for (int64_t thread = 0; thread < plan.partition.threads(); ++thread) {
-      workers.emplace_back(pass, plan, thread, scratch, arrivals);
+      : pass(pass),
+        plan(pass.problem, direction, threads, Work<T>::packing(pass)),
+        scratch(plan.partition.teams, Work<T>::weights_size(plan), Work<T>::team_size(pass, plan),
+                Work<T>::frozen(pass, plan)),
+        arrivals(2 * plan.partition.threads()) {}
+
+  // Each thread makes its own worker, whose lists then never have to travel between cores.
+  void run(int64_t thread) {
+    try {
+      Work<T>(pass, plan, thread, scratch, arrivals).run();
+    } catch (...) {
+      for (const int64_t own : {thread, plan.partition.threads() + thread})
+        arrivals[own].withdraw();
+      throw;
     }
   }
 };
@@ -41,7 +49,7 @@ void run_directions(const typename Work<T>::Pass& pass, int64_t pool) {
     }
     const int64_t count = second ? 2 : 1;
     const int64_t granted = run_together(count * each, pool, [&](int64_t thread) {
-      (thread < each ? first : *second).workers[thread % each].run();
+      (thread < each ? first : *second).run(thread % each);
     });
     // The runtime may grant fewer threads than asked for; then plan again for those.
     if (granted < count * each) {
