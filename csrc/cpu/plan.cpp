@@ -119,19 +119,28 @@ void Plan::add_terms(int64_t reader) {
   if (plan.recurrent) add_term(plan, reader);
 }
 
+bool Plan::narrows(const Band& reader, int64_t source, int64_t width) const {
+  if (packing.has_gains && !packing.frozen) {
+    const int64_t period = source == kInput ? reader.period : bands[source].band.period;
+    const int64_t rows = problem.total_rows / partition.teams / period;
+    if (width < kLeastCrossedWidth || rows < kFewestScaledRows) return false;
+  }
+  return packing.narrows(width, reader.size * problem.config.gates());
+}
+
 void Plan::add_term(BandPlan& plan, int64_t source) {
   const bool input = source == kInput;
   const int64_t width = input ? problem.input_size : bands[source].band.size;
   const int64_t depth = width + (problem.bias && (input || plan.own_sums > 0));
   const int64_t columns = round_up(plan.columns, packing.lanes);
-  const bool narrow = packing.narrows(width, plan.band.size * problem.config.gates());
+  const bool narrow = narrows(plan.band, source, width);
   const int64_t packed_depth =
       narrow ? depth_with_footer(ceil_div(width, packing.group), packing.block) : depth;
   const int64_t gains = to_gates_size + packed_depth * columns;
   const Term& term = plan.terms.emplace_back(
       Term{source, width, depth, input ? input_segments() : bands[source].band.segments, narrow,
            packed_depth, to_gates_size, gains, to_source_size, gradients_size});
-  to_gates_size = gains + (narrow && packing.frozen ? round_up(width, packing.lanes) : 0);
+  to_gates_size = gains + (narrow && packing.has_gains ? round_up(width, packing.lanes) : 0);
   to_source_size += columns * round_up(width, packing.lanes);
   gradients_size += depth * columns;
   if (narrow) workspace_size = std::max(workspace_size, workspace_for(plan, term));

@@ -31,7 +31,7 @@ struct Term {
   bool narrow;                        // whether its products are in the Packing's narrow format
   int64_t packed_depth;               // the rows of a panel that leads to the gates
   int64_t to_gates;                   // offset of those panels,
-  int64_t gains;                      // of their gains, if they are narrow and frozen,
+  int64_t gains;                      // of their gains, if they have any,
   int64_t to_source;                  // of the panels that lead back,
   int64_t gradients;                  // and of the gradients
 };
@@ -86,7 +86,7 @@ class Plan {
 
   template <class T>
   T* gains(const Term& term, T* weights) const {
-    return packing.frozen ? weights + term.gains : nullptr;
+    return packing.has_gains ? weights + term.gains : nullptr;
   }
 
   int64_t slot(const BandPlan& band, int64_t index) const {
@@ -105,6 +105,7 @@ class Plan {
   int64_t row_stride(int64_t width) const;
   void add_band(const Band& band, int64_t reserve_start);
   void add_terms(int64_t reader);
+  bool narrows(const Band& reader, int64_t source, int64_t width) const;
   void add_term(BandPlan& plan, int64_t source);
   int64_t workspace_for(const BandPlan& band, const Term& term) const;
   int64_t most_sums(int64_t reader) const;

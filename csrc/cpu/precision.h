@@ -21,12 +21,16 @@ constexpr bool repays_narrowing(int64_t width, int64_t columns) {
 // Crossing gains less than narrowing does, and nothing while a product waits for its weights.
 constexpr int64_t kLeastCrossedWidth = 128, kFewestCrossedRows = 6;
 
+// Weights that become integers on every call must be as wide, and each copy must meet many rows.
+constexpr int64_t kFewestScaledRows = 192;
+
 struct Packing {
   int64_t lanes;      // of a vector of sums
   int64_t group = 1;  // weights in the room of one sum, for the terms that are narrowed
   int64_t block = kOneBlock;
   bool frozen = false;
-  bool crossed = false;  // whether products take Winograd's form
+  bool crossed = false;    // whether products take Winograd's form
+  bool has_gains = false;  // whether narrow terms scale their sources, as simd/narrow.h explains
 
   bool narrows(int64_t width, int64_t columns) const {
     return (group > 1 || (crossed && width >= kLeastCrossedWidth)) &&

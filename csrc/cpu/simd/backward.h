@@ -189,6 +189,7 @@ class Backward : Worker<T> {
       const TensorRows to = this->sequence_rows(pass_.d_input, step);
       plan_.direction == 0 ? copy(from, to, own_rows_, plan_.input_segments())
                            : copy<Mode::kAdd>(from, to, own_rows_, plan_.input_segments());
+      this->round_as_if_cast(pass_.d_input, {static_cast<T*>(to.data), to.stride});
     }
   }
 

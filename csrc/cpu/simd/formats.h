@@ -230,7 +230,7 @@ using Crossed16 = ForFrozen16;
 template <class T>
 Packing frozen_packing(Precision precision, bool cross) {
   const auto of = []<class F>(F) {
-    return Packing{kLanes<T>, F::kGroup, F::kBlock, true, kCrossed<F>};
+    return Packing{kLanes<T>, F::kGroup, F::kBlock, true, kCrossed<F>, true};
   };
   if (precision == Precision::kInt8) return of(ForFrozen8{});
   if (precision == Precision::kBfloat16) return cross ? of(Crossed16{}) : of(ForFrozen16{});

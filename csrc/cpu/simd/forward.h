@@ -21,11 +21,17 @@ class Forward : Worker<T> {
   using Pass = ForwardPass;
 
   static Packing packing(const Pass& pass) {
-    if (!pass.frozen) return Base::packing(pass.problem);
     const Problem& problem = pass.problem;
     const int64_t widest = std::max(problem.input_size, problem.config.bands[0].size);
     const bool repays = problem.batch >= kFewestCrossedRows && widest >= kLeastCrossedWidth;
-    return frozen_packing<T>(pass.frozen->precision, pass.spare_adders && repays);
+    const bool cross = pass.spare_adders && repays;
+    if (pass.frozen) return frozen_packing<T>(pass.frozen->precision, cross);
+    if (!problem.lowered || ForBfloat16::kGroup > 1 || problem.total_rows < kFewestScaledRows) {
+      return Base::packing(problem);
+    }
+    Packing stand_in = frozen_packing<T>(Precision::kBfloat16, cross);
+    stand_in.frozen = false;
+    return stand_in;
   }
 
   static std::shared_ptr<const Buffer> frozen(const Pass& pass, const Plan& plan) {
@@ -78,13 +84,19 @@ class Forward : Worker<T> {
   }
 
   void pack() {
+    const auto meet_packers = [&] { scratch_.packers > 1 ? this->meet_all() : meet_team(); };
+    if (plan_.packing.has_gains) {
+      const int64_t parts = scratch_.packers * plan_.partition.members;
+      measure_gains(plan_, parts, this->thread_ % parts, weights_);
+      meet_packers();
+    }
     for (const BandPlan& band : plan_.bands) {
       const Strips strips{band.slices[member_].columns, scratch_.packers, team_ % scratch_.packers};
       for (const Term& term : band.terms) {
         pack_to_gates(plan_, band, term, strips, arena_ + narrower_.workspace(), weights_);
       }
     }
-    if (scratch_.packers > 1) this->meet_all();
+    meet_packers();
   }
 
   void run_block(const Block& block) {

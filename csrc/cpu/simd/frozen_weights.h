@@ -10,13 +10,10 @@ inline std::shared_ptr<const Buffer> pack_frozen(const Plan& plan) {
   const auto buffer = std::make_shared<const Buffer>(plan.to_gates_size * sizeof(float));
   buffer->forbid(plan.to_gates_size * sizeof(float), buffer->bytes());
   float* const weights = buffer->as<float>();
+  measure_gains(plan, 1, 0, weights);
   for (const BandPlan& band : plan.bands) {
     for (const Term& term : band.terms) {
       std::vector<float> strip(term.narrow ? term.width * kLanes<float> : 0);
-      if (term.narrow) {
-        TermWeights<float, float>(plan.problem.parameters[plan.direction], band, term)
-            .measure_gains(weights + term.gains);
-      }
       for (const Slice& slice : band.slices) {
         pack_to_gates(plan, band, term, {slice.columns, 1, 0}, strip.data(), weights);
       }

@@ -55,15 +55,21 @@ class TermWeights {
                    });
   }
 
-  void measure_gains(T* gains) const {
-    std::fill_n(gains, term_.width, 0);
-    for (int64_t column = 0; column < band_.columns; ++column) {
-      for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
-        const V weights = load(at(band_.weight_rows[column], unit), count);
-        store(gains + k, load(gains + k, count) + weights * weights, count);
-      });
+  // This is one of `parts` of the work.
+  void measure_gains(int64_t parts, int64_t part, T* all) const {
+    for (const Segment& segment : term_.segments) {
+      const Range own = share(segment.size, parts, part, kCacheLine / sizeof(T));
+      T* const gains = all + segment.offset + own.begin;
+      std::fill_n(gains, own.size(), 0);
+      for (int64_t column = 0; column < band_.columns; ++column) {
+        const S* row = at(band_.weight_rows[column], segment.unit + own.begin);
+        for_each_vector<T>(own.size(), [&](int64_t k, int64_t count) CWT_INLINE_LAMBDA {
+          const V weights = load(row + k, count);
+          store(gains + k, load(gains + k, count) + weights * weights, count);
+        });
+      }
+      for (int64_t k = 0; k < own.size(); ++k) gains[k] = std::sqrt(gains[k] / band_.columns);
     }
-    for (int64_t k = 0; k < term_.width; ++k) gains[k] = std::sqrt(gains[k] / band_.columns);
   }
 
   // The inverse, of the sum of `copies` gradients that lie `spacing` apart.
@@ -233,6 +239,18 @@ template <class T, class Use>
 void with_weights(const Parameters& parameters, const BandPlan& band, const Term& term, Use use) {
   with_element<T>(parameters.input.dtype == Dtype::kBfloat16,
                   [&]<class S>(S) { use(TermWeights<T, S>(parameters, band, term)); });
+}
+
+// Writes one of `parts` of the gains of all the narrow terms, among a direction's `weights`.
+template <class T>
+void measure_gains(const Plan& plan, int64_t parts, int64_t part, T* weights) {
+  for (const BandPlan& band : plan.bands) {
+    for (const Term& term : band.terms) {
+      if (!term.narrow) continue;
+      with_weights<T>(plan.problem.parameters[plan.direction], band, term,
+                      [&](const auto& own) { own.measure_gains(parts, part, weights + term.gains); });
+    }
+  }
 }
 
 // Packs one of `parts` of a slice of a term for forward, among all of a direction's `weights`.

@@ -108,9 +108,11 @@ class alignas(kCacheLine) Worker {
     for (int64_t row = band.h; row < band.c; row += band.stride) arena[row + band.band.size] = 1;
   }
 
-  // So that autocast gives the same numbers whether or not the caller has cast the input.
-  void round_inputs(ArenaRows<T> rows) const {
+  // So that autocast gives the same numbers whether or not the caller has cast the input. `rows`
+  // are as wide as it, and stand for `tensor`.
+  void round_as_if_cast(const View& tensor, ArenaRows<T> rows) const {
     if constexpr (std::is_same_v<T, float>) {
+      if (!problem_.lowered || tensor.dtype != Dtype::kFloat32) return;
       put<Mode::kAssign>(
           rows.data, rows.stride, own_rows_, problem_.input_size,
           [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
@@ -123,7 +125,7 @@ class alignas(kCacheLine) Worker {
     for (int64_t step = 0; step < chunk_.steps; ++step) {
       const ArenaRows<T> rows = input_rows(arena, step);
       copy(sequence_rows(problem_.input, step), rows, own_rows_, plan_.input_segments());
-      if (problem_.lowered && problem_.input.dtype == Dtype::kFloat32) round_inputs(rows);
+      round_as_if_cast(problem_.input, rows);
       for (int64_t row = own_rows_.begin; problem_.bias && row < own_rows_.end; ++row) {
         rows.data[row * rows.stride + problem_.input_size] = 1;
       }

@@ -136,7 +136,7 @@ class Passes:
         grad_outputs: Sequence[Tensor | None],
         needs_input_grad: NeedsInputGrad,
     ) -> Gradients:
-        gradients = empty_gradients(input, h0, c0, weights, needs_input_grad, self._like_input)
+        gradients = empty_gradients(input, h0, c0, weights, needs_input_grad, _like_input)
         _cpu.backward(
             self._native,
             input,
@@ -161,15 +161,16 @@ class Passes:
         """Return inference as a function of (input, h0, c0, clock, batch_first, threads)."""
         return partial(_cpu.infer, self._native, weights, self._directions, self.layers, packed)
 
-    def _like_input(self, input: Tensor) -> Tensor:
-        return _empty(input, *input.shape, dtype=self._dtype)
-
 
 passes_of = lru_cache(maxsize=256)(Passes)
 
 
 def _passes_for(call: Call) -> Passes:
     return passes_of(call.config, call.layers, call.input.dtype == torch.bfloat16)
+
+
+def _like_input(input: Tensor) -> Tensor:
+    return _empty(input, *input.shape)
 
 
 def _empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
