@@ -7,7 +7,7 @@
 namespace cwt::cpu {
 namespace {
 
-constexpr int64_t kMostPackings = 4;  // of one direction of one layer
+constexpr int64_t kMostPackings = 8;  // of one direction of one layer
 
 Precision parse_precision(const std::string& name) {
   if (name == "float32") return Precision::kFloat32;

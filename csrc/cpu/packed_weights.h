@@ -21,7 +21,7 @@ class PackedWeights {
     const void* instruction_set;
     int64_t members;
     bool reads_state;  // whether a given state brings terms to life
-    bool crossed;
+    bool crossed, wide_panels;
     int64_t size;
 
     bool operator==(const Key&) const = default;

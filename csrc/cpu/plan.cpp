@@ -91,6 +91,7 @@ void Plan::add_band(const Band& band, int64_t reserve_start) {
       .c = allocate(slot_size),
       .most_firings = most_firings,
       .shares_steps = partition.shares_steps(problem.config, band),
+      .wide_panels = packing.group == 1 && partition.block_rows % 4 == 0,
       .records = Records(problem, band, reserve_start),
   });
   for (int64_t member = 0; member < partition.members; ++member) {

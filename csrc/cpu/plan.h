@@ -55,6 +55,7 @@ struct BandPlan {
   int64_t h, c;      // offsets in the arena
   int64_t most_firings;  // in a chunk
   bool shares_steps;
+  bool wide_panels;  // whether a step's rows suit a tile of four
   Records records;
   std::vector<Slice> slices = {};
   std::vector<int64_t> weight_rows = {};  // for each column; padding repeats the last

@@ -270,8 +270,8 @@ class Backward : Worker<T> {
                     .template narrow_sources<F>(d_arena_, links, band.columns, nullptr, words)
                     .narrowed;
       }
-      multiply<F, fold>(d_arena_, links, weights_ + term.to_source, words, columns, lookahead_,
-                        backwards);
+      multiply<F, fold>(d_arena_, links, weights_ + term.to_source, words, columns,
+                        band.wide_panels, lookahead_, backwards);
     });
   }
 

@@ -149,14 +149,14 @@ class Forward : Worker<T> {
         const auto split = this->narrower_.template narrow_sources<F>(
             arena_, links, term.width, plan_.gains(term, weights_), words);
         multiply<F, 1, true>(arena_, split.narrowed, weights_ + term.to_gates, words, slice.columns,
-                             lookahead_, backwards);
+                             band.wide_panels, lookahead_, backwards);
         links = split.exact;
       });
     }
     if (links.count == 0) return;
     if (weights_ && !term.narrow) {
       multiply<Exact<T>>(arena_, links, weights_ + term.to_gates, term.depth, slice.columns,
-                         lookahead_, backwards);
+                         band.wide_panels, lookahead_, backwards);
     } else {
       with_weights<T>(problem_.parameters[plan_.direction], band, term, [&](const auto& weights) {
         weights.multiply_unpacked(arena_, links, slice.columns, backwards);

@@ -27,12 +27,14 @@ inline std::shared_ptr<const Buffer> frozen_weights(PackedWeights& packed, const
   const LayerConfig& config = plan.problem.config;
   const bool forgets = !keeps_state(config.bands.back().period, config.hold);
   const auto& [input, hidden, input_bias, hidden_bias] = plan.problem.parameters[plan.direction];
-  const PackedWeights::Key key{{input.data, hidden.data, input_bias.data, hidden_bias.data},
-                               &this_instruction_set,
-                               plan.partition.members,
-                               forgets && plan.problem.h0,
-                               plan.packing.crossed,
-                               plan.to_gates_size};
+  const PackedWeights::Key key{
+      {input.data, hidden.data, input_bias.data, hidden_bias.data},
+      &this_instruction_set,
+      plan.partition.members,
+      forgets && plan.problem.h0,
+      plan.packing.crossed,
+      kWidePanelVectors<Exact<float>> > kPanelVectors && plan.bands[0].wide_panels,
+      plan.to_gates_size};
   std::shared_ptr<const Buffer> buffer = packed.find(key);
   if (!buffer) packed.keep(key, buffer = pack_frozen(plan));
   return buffer;

@@ -7,8 +7,11 @@
 
 namespace cwt::cpu::CWT_ISA {
 
+// A tile's rows are rows of the weights here, which are many, so panels are always wide.
+constexpr int kOuterVectors = kWidePanelVectors<Exact<float>>;
+
 // The links that are taken at once, so that a panel of their sums stays in L1.
-constexpr int64_t kOuterRows = (20 << 10) / (kPanelVectors * kVectorBytes);
+constexpr int64_t kOuterRows = (20 << 10) / (kOuterVectors * kVectorBytes);
 
 // A tile takes a few values from each link. In a large product every link lies in other pages, so
 // the values are first gathered, into a strip for each tile and another for the panel.
@@ -16,11 +19,11 @@ constexpr int64_t kLeastGatheredDepth = 192, kFewestGatheredPanels = 16;
 constexpr int64_t kStripWidth = 8;
 
 template <class T>
-constexpr int64_t kPanelWidth = kPanelVectors * kLanes<T>;
+constexpr int64_t kPanelWidth = kOuterVectors * kLanes<T>;
 
 template <class T>
 constexpr int64_t room_to_gather(int64_t depth, int64_t links) {
-  const int64_t tiles = ceil_div(depth, kTileRows<Exact<T>, kPanelVectors>);
+  const int64_t tiles = ceil_div(depth, kTileRows<Exact<T>, kOuterVectors>);
   return depth < kLeastGatheredDepth
              ? 0
              : kOuterRows * kPanelWidth<T> + round_up(tiles * links * kStripWidth, kCacheLine);
@@ -44,7 +47,7 @@ template <class T>
 void gather_panel(const T* d_sums, const Links& links, int64_t vectors, T* strip) {
   for (int64_t k = 0; k < links.count; ++k) {
     const T* row = d_sums + links.sum[k];
-    CWT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    CWT_UNROLL for (int v = 0; v < kOuterVectors; ++v) {
       if (v < vectors) store(strip + k * kPanelWidth<T> + v * kLanes<T>, load(row + v * kLanes<T>));
     }
     const Lines next = Lines::of(row + vectors * kLanes<T>, kPanelWidth<T>);
@@ -70,11 +73,11 @@ __attribute__((noinline)) void outer_tile(const T* sources, const T* d_sums, con
       });
 }
 
-// Adds the gradient of `multiply`'s weights to `d_weights`, which is packed like them.
+// Adds the gradient of `multiply`'s weights to `d_weights`, which is packed in wide panels.
 template <class F, class T>
 void add_outer_products(const T* arena, const T* d_arena, const Links& links, T* d_weights,
                         int64_t depth, Range columns, T* room, Lookahead& lookahead) {
-  const Panels<T> panels(columns);
+  const Panels<T, F> panels(columns, true);
   const bool gathers = depth >= kLeastGatheredDepth && panels.count >= kFewestGatheredPanels;
   for (int64_t index = 0; index < panels.count; ++index) {
     const auto panel = panels[index];

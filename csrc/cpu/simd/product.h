@@ -11,6 +11,10 @@ namespace cwt::cpu::CWT_ISA {
 
 // A tile's sums take three quarters of the registers: 6 rows × 4 vectors, or 6 × 2.
 constexpr int kPanelVectors = kRegisters / 8;
+// AVX2's floats need no register for a product, so 4 × 3 fits too, for rows that come in fours.
+template <class F, int kFold = 1>
+constexpr int kWidePanelVectors =
+    kPanelVectors + (kVectorBytes == 32 && F::kGroup == 1 && kFold == 1);
 // Past 8 rows their addresses no longer fit in registers. Crossing takes twice the operands.
 template <class F, int kVectors>
 constexpr int kTileRows = std::min(8, (kRegisters * 3 / 4 - 4 * kCrossed<F>) / kVectors);
@@ -40,7 +44,7 @@ CWT_INLINE void with_fold(int64_t source_width, Use use) {
 
 // Packed weights are panels of a few vectors of columns, each stored row after row. The panel that
 // starts at column c of a matrix with `depth` rows, in whole folds, starts at element c × depth.
-template <class T, int kFold = 1>
+template <class T, class F, int kFold = 1>
 class Panels {
   static constexpr int64_t kColumns = kLanes<T> / kFold;  // of a vector
 
@@ -54,8 +58,9 @@ class Panels {
   const int64_t count;
 
   // Panels are about equally wide, but folded ones must start on a whole vector of sums.
-  explicit Panels(Range columns)
-      : count(ceil_div(columns.size(), kPanelVectors * kColumns)),
+  Panels(Range columns, bool wide)
+      : count(wide ? ceil_div(columns.size(), kWidePanelVectors<F, kFold> * kColumns)
+                   : ceil_div(columns.size(), kPanelVectors * kColumns)),
         first_(columns.begin),
         total_(ceil_div(columns.size(), kColumns)) {
     const uint32_t vectors = total_, parts = std::max<int64_t>(count, 1);
@@ -84,16 +89,16 @@ CWT_INLINE void with_constant(int64_t value, Use use) {
 // Covers `rows` rows with tiles of at most two heights, evenly, since a very low tile would run far
 // below peak. Calls run(height, vectors, range of rows) for each height, the first two as
 // constants.
-template <class F, class Run>
+template <class F, int kFold = 1, class Run>
 CWT_INLINE void for_each_height(int64_t rows, int64_t vectors, Run run) {
-  with_constant<kPanelVectors>(vectors, [&](auto width) CWT_INLINE_LAMBDA {
+  with_constant<kWidePanelVectors<F, kFold>>(vectors, [&](auto width) CWT_INLINE_LAMBDA {
     constexpr int kMost = kTileRows<F, decltype(width)::value>;
     const uint32_t tiles = ceil_div(rows, kMost);
     int64_t height = tiles <= 1 ? rows : (uint32_t(rows) + tiles - 1) / tiles;
     Range part{0, (rows - (height - 1) * tiles) * height};
     // Where a multiply-add takes five cycles, 4 × 2 sums are too few, and too many to have copies.
     constexpr bool kFloats = std::is_floating_point_v<Element<typename F::Sum>>;
-    if (kFloats && kRegisters == 16 && rows == 8 && height == 4) part.end = height = 5;
+    if (kFloats && kRegisters == 16 && kMost == 6 && rows == 8) part.end = height = 5;
     for (; part.begin < rows; height = std::min(height - 1, part.size())) {
       with_constant<kMost>(height,
                            [&](auto constant) CWT_INLINE_LAMBDA { run(constant, width, part); });
@@ -235,7 +240,7 @@ CWT_INLINE void sum_tile(int64_t depth, Lines ahead, Start start, Left left, Rig
   CWT_UNROLL for (int row = 0; row < kRows; ++row) finish(row, sums[row]);
 }
 
-// A tile that is wider than a panel goes on into the next ones.
+// A tile that is wider than any panel goes on into the next ones.
 template <class T, class F, bool kFooter, int kFold, int kRows, int kVectors>
 CWT_INLINE void multiply_tile(const T* sources, T* sums, Links links, const T* panel, int64_t folds,
                               Lines ahead) {
@@ -248,7 +253,7 @@ CWT_INLINE void multiply_tile(const T* sources, T* sums, Links links, const T* p
   }
   asm("" : "+r"(links.sum));  // or GCC would spill each address, to reuse it when storing
   const auto weights = [&](int64_t k, int v) CWT_INLINE_LAMBDA {
-    constexpr int kEach = std::min(kVectors, kPanelVectors);
+    constexpr int kEach = kVectors > kWidePanelVectors<F> ? kPanelVectors : kVectors;
     const int64_t depth = kFooter ? depth_with_footer(folds, F::kBlock) : folds;
     return load(panel + ((v / kEach * depth + k) * kEach + v % kEach) * kLanes<T>);
   };
@@ -307,8 +312,8 @@ __attribute__((noinline)) void multiply_tiles(const T* sources, T* sums, const L
 // fold. `depth` is in words, and does not count a footer.
 template <class F, int kFold = 1, bool kFooter = false, class T>
 void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Range columns,
-              Lookahead& lookahead, bool backwards = false) {
-  const Panels<T, kFold> panels(columns);
+              bool wide, Lookahead& lookahead, bool backwards) {
+  const Panels<T, F, kFold> panels(columns, wide);
   const auto nth = [&](int64_t index) {
     return panels[backwards ? panels.count - 1 - index : index];
   };
@@ -322,6 +327,7 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
     constexpr int kAtOnce = kSumsInFlight / kPanelVectors;
     const int64_t first = (backwards ? panels.count - 1 - index : index) / kAtOnce * kAtOnce;
     if (links.count == 1 && first + kAtOnce <= panels.count &&
+        panels[first].vectors == kPanelVectors &&
         panels[first + kAtOnce - 1].vectors == kPanelVectors) {
       const int64_t column = panels[first].column;
       multiply_tile<T, F, kFooter, kFold, 1, kSumsInFlight>(arena, arena + column, links,
@@ -333,12 +339,12 @@ void multiply(T* arena, const Links& links, const T* weights, int64_t depth, Ran
       const int64_t size = index + 1 < panels.count ? next.width() * depth : 0;
       lookahead.put_first(Lines::of(weights + next.column * depth, size));
     }
-    for_each_height<F>(links.count, panel.vectors,
-                       [&](auto height, auto vectors, Range rows) CWT_INLINE_LAMBDA {
-                         multiply_tiles<T, F, kFooter, kFold, height, vectors>(
-                             arena, arena + panel.column, links, rows,
-                             weights + panel.column * depth, folds, lookahead);
-                       });
+    for_each_height<F, kFold>(links.count, panel.vectors,
+                              [&](auto height, auto vectors, Range rows) CWT_INLINE_LAMBDA {
+                                multiply_tiles<T, F, kFooter, kFold, height, vectors>(
+                                    arena, arena + panel.column, links, rows,
+                                    weights + panel.column * depth, folds, lookahead);
+                              });
   }
 }
 

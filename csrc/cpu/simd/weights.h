@@ -36,23 +36,24 @@ class TermWeights {
 
   // Packs the transpose, with the bias as one more row, for forward.
   void pack_to_gates(Strips strips, T* packed) const {
-    for_each_strip(strips, term_.depth,
-                   [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
-                     transpose_strip(rows, packed + offset, stride);
-                     if (biased()) store(packed + offset + term_.width * stride, bias(rows));
-                   });
+    for_each_strip<Exact<T>>(strips, band_.wide_panels, term_.depth,
+                             [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
+                               transpose_strip(rows, packed + offset, stride);
+                               if (biased())
+                                 store(packed + offset + term_.width * stride, bias(rows));
+                             });
   }
 
   // The same in a narrow format, by way of `workspace`. The gains may be absent.
   template <class F>
   void pack_narrow(Strips strips, const T* gains, T* workspace, T* packed) const {
     const int64_t bias_row = ceil_div(term_.width, F::kGroup) + kBiasRow;
-    for_each_strip(strips, term_.packed_depth,
-                   [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
-                     transpose_strip(rows, workspace, kWidth);
-                     narrow_columns<F>(workspace, term_.width, gains, packed + offset, stride);
-                     store(packed + offset + bias_row * stride, biased() ? bias(rows) : V{});
-                   });
+    for_each_strip<F>(strips, band_.wide_panels, term_.packed_depth,
+                      [&](const int64_t* rows, int64_t, int64_t offset, int64_t stride) {
+                        transpose_strip(rows, workspace, kWidth);
+                        narrow_columns<F>(workspace, term_.width, gains, packed + offset, stride);
+                        store(packed + offset + bias_row * stride, biased() ? bias(rows) : V{});
+                      });
   }
 
   // This is one of `parts` of the work.
@@ -79,31 +80,31 @@ class TermWeights {
       for (int64_t copy = 1; copy < copies; ++copy) total += load(packed + copy * spacing + offset);
       return total;
     };
-    for_each_strip(strips, term_.depth,
-                   [&](const int64_t* rows, int64_t real, int64_t offset, int64_t stride) {
-                     for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
-                       V square[kWidth];
-                       CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
-                         square[i] = i < count ? sum(offset + (k + i) * stride) : V{};
-                       }
-                       transpose(square);
-                       CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
-                         if (i < real) store(at(rows[i], unit), square[i], count);
-                       }
-                     });
-                     if (!biased()) return;
-                     const V total = sum(offset + term_.width * stride);
-                     for (S* bias : {bias_, other_bias_}) {
-                       for (int i = 0; bias && i < real; ++i)
-                         store(bias + rows[i], splat(total[i]), 1);
-                     }
-                   });
+    for_each_strip<Exact<T>>(
+        strips, true, term_.depth,
+        [&](const int64_t* rows, int64_t real, int64_t offset, int64_t stride) {
+          for_each_square([&](int64_t unit, int64_t k, int64_t count) CWT_INLINE_LAMBDA {
+            V square[kWidth];
+            CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
+              square[i] = i < count ? sum(offset + (k + i) * stride) : V{};
+            }
+            transpose(square);
+            CWT_UNROLL for (int i = 0; i < kWidth; ++i) {
+              if (i < real) store(at(rows[i], unit), square[i], count);
+            }
+          });
+          if (!biased()) return;
+          const V total = sum(offset + term_.width * stride);
+          for (S* bias : {bias_, other_bias_}) {
+            for (int i = 0; bias && i < real; ++i) store(bias + rows[i], splat(total[i]), 1);
+          }
+        });
   }
 
   // Packs some columns of the source for backward. This is one of `parts` of the work.
   template <class F, int kFold>
   void pack_to_source(Range columns, int64_t parts, int64_t part, T* packed) const {
-    const Panels<T, kFold> panels(columns);
+    const Panels<T, F, kFold> panels(columns, band_.wide_panels);
     const int64_t depth = words_to_source<F, kFold>(band_);
     const Range folds = share(depth / kFold, parts, part);
     for (int64_t index = 0; index < panels.count; ++index) {
@@ -208,10 +209,10 @@ class TermWeights {
   }
 
   // visit(weight rows, how many are not padding, offset, stride) for each vector of packed columns.
-  template <class Visit>
-  void for_each_strip(Strips strips, int64_t depth, Visit visit) const {
+  template <class F, class Visit>
+  void for_each_strip(Strips strips, bool wide, int64_t depth, Visit visit) const {
     const Range columns = strips.columns;
-    const Panels<T> panels(columns);
+    const Panels<T, F> panels(columns, wide);
     const Range part = share(panels.count, strips.parts, strips.part);
     for (int64_t index = part.begin; index < part.end; ++index) {
       const auto panel = panels[index];
@@ -247,8 +248,9 @@ void measure_gains(const Plan& plan, int64_t parts, int64_t part, T* weights) {
   for (const BandPlan& band : plan.bands) {
     for (const Term& term : band.terms) {
       if (!term.narrow) continue;
-      with_weights<T>(plan.problem.parameters[plan.direction], band, term,
-                      [&](const auto& own) { own.measure_gains(parts, part, weights + term.gains); });
+      with_weights<T>(plan.problem.parameters[plan.direction], band, term, [&](const auto& own) {
+        own.measure_gains(parts, part, weights + term.gains);
+      });
     }
   }
 }
