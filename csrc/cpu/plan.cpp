@@ -91,7 +91,7 @@ void Plan::add_band(const Band& band, int64_t reserve_start) {
       .c = allocate(slot_size),
       .most_firings = most_firings,
       .shares_steps = partition.shares_steps(problem.config, band),
-      .wide_panels = packing.group == 1 && partition.block_rows % 4 == 0,
+      .wide_panels = (packing.group == 1 || !packing.frozen) && partition.block_rows % 4 == 0,
       .records = Records(problem, band, reserve_start),
   });
   for (int64_t member = 0; member < partition.members; ++member) {
@@ -123,8 +123,7 @@ void Plan::add_terms(int64_t reader) {
 bool Plan::narrows(const Band& reader, int64_t source, int64_t width) const {
   if (packing.has_gains && !packing.frozen) {
     const int64_t period = source == kInput ? reader.period : bands[source].band.period;
-    const int64_t rows = problem.total_rows / partition.teams / period;
-    if (width < kLeastCrossedWidth || rows < kFewestScaledRows) return false;
+    if (problem.total_rows / partition.teams / period < kFewestScaledRows) return false;
   }
   return packing.narrows(width, reader.size * problem.config.gates());
 }

@@ -18,10 +18,10 @@ constexpr bool repays_narrowing(int64_t width, int64_t columns) {
   return width >= 32 && width <= 1 << 17 && width * columns >= 8192;
 }
 
-// Crossing gains less than narrowing does, and nothing while a product waits for its weights.
-constexpr int64_t kLeastCrossedWidth = 128, kFewestCrossedRows = 6;
+// Crossing floats gains less than narrowing does.
+constexpr int64_t kLeastCrossedWidth = 128;
 
-// Weights that become integers on every call must be as wide, and each copy must meet many rows.
+// Weights that become integers on every call must meet this many rows for each copy that is made.
 constexpr int64_t kFewestScaledRows = 192;
 
 struct Packing {

@@ -42,18 +42,21 @@ inline int64_t reserve_size(const Problem& problem) {
   return size * problem.directions;
 }
 
-// Finds one band's records.
+// Finds one band's records. They lie row after row, each with all its firings, or the processor's
+// prefetching would carry one team into the next one's records on every step. Packed rows have no
+// even spacing that way, so theirs lie firing after firing.
 class Records {
  public:
-  int64_t width;
+  int64_t width, row_stride;
   Range spare;  // the end of the band's room, which this call's firings do not reach
 
   Records(const Problem& problem, const Band& band, int64_t start)
       : width(record_width(problem.config, band, problem.h0.given)),
-        start_(start),
-        batch_(problem.batch) {
+        start_(start) {
     const Schedule schedule = problem.schedule(0);
-    int64_t records = problem.packed() ? 0 : schedule.firings(band.period) * batch_;
+    const int64_t firings = schedule.firings(band.period);
+    row_stride = problem.packed() ? width : firings * width;
+    int64_t records = problem.packed() ? 0 : firings * problem.batch;
     for (int64_t position = schedule.wait(band.period, 0);
          problem.packed() && position < problem.steps; position += band.period) {
       first_records_.push_back(records);
@@ -64,12 +67,12 @@ class Records {
 
   // `firing` counts in order of position, in either direction.
   int64_t offset(int64_t firing, int64_t row) const {
-    const int64_t first = first_records_.empty() ? firing * batch_ : first_records_[firing];
-    return start_ + (first + row) * width;
+    const int64_t first = first_records_.empty() ? firing : first_records_[firing];
+    return start_ + first * width + row * row_stride;
   }
 
  private:
-  int64_t start_, batch_;
+  int64_t start_;
   std::vector<int64_t> first_records_;
 };
 

@@ -162,10 +162,10 @@ class Backward : Worker<T> {
 
   void look_ahead(const Chunk& chunk, const Chunk* next) {
     lookahead_.clear();
-    Base::look_ahead(pass_.reserve, plan_.bands[0], chunk, true);
+    Base::look_ahead(pass_.reserve, plan_.bands[0], chunk);
     if (!next) return;
     for (const BandPlan& band : std::span(plan_.bands).subspan(1)) {
-      Base::look_ahead(pass_.reserve, band, *next, true);
+      Base::look_ahead(pass_.reserve, band, *next);
     }
     for (const View* view : {&pass_.d_output, &problem_.input}) Base::look_ahead(*view, *next);
   }
@@ -230,10 +230,10 @@ class Backward : Worker<T> {
 
   void restore_h(const BandPlan& band, const T* records, int64_t slot, Range rows) const {
     const Cell cell = problem_.config.cell;
-    const int64_t size = band.band.size, width = band.records.width;
+    const int64_t size = band.band.size, stride = band.records.row_stride;
     put<Mode::kAssign>(arena_ + slot, band.stride, rows, size,
                        [&](int64_t row, int64_t first, int64_t count) CWT_INLINE_LAMBDA {
-                         return recorded_h(cell, records + row * width + first, size, count);
+                         return recorded_h(cell, records + row * stride + first, size, count);
                        });
   }
 

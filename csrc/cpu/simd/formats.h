@@ -165,6 +165,11 @@ constexpr bool kCrossed = requires { &F::add_words; };
 // three load Zen 5's adders and multipliers evenly.
 constexpr int kCrossingPeriod = kVectorBytes == 64 ? 3 : 2;
 
+// It gains nothing while a product waits for its weights, and Zen 5's soon do.
+constexpr bool repays_crossing(int64_t rows, int64_t width) {
+  return kVectorBytes == 64 ? rows >= 6 && width >= kLeastCrossedWidth : rows >= 3;
+}
+
 constexpr bool starts_crossing(int64_t lane) {
   return lane % kCrossingPeriod == 0 && lane + 1 < kLanes<float>;
 }

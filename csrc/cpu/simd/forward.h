@@ -23,8 +23,7 @@ class Forward : Worker<T> {
   static Packing packing(const Pass& pass) {
     const Problem& problem = pass.problem;
     const int64_t widest = std::max(problem.input_size, problem.config.bands[0].size);
-    const bool repays = problem.batch >= kFewestCrossedRows && widest >= kLeastCrossedWidth;
-    const bool cross = pass.spare_adders && repays;
+    const bool cross = pass.spare_adders && repays_crossing(problem.batch, widest);
     if (pass.frozen) return frozen_packing<T>(pass.frozen->precision, cross);
     if (!problem.lowered || ForBfloat16::kGroup > 1 || problem.total_rows < kFewestScaledRows) {
       return Base::packing(problem);
@@ -129,7 +128,7 @@ class Forward : Worker<T> {
   void look_ahead(const Chunk& chunk, const Chunk* next) {
     lookahead_.clear();
     for (auto band = plan_.bands.rbegin(); band != plan_.bands.rend(); ++band) {
-      Base::look_ahead(pass_.reserve, *band, chunk, false);
+      Base::look_ahead(pass_.reserve, *band, chunk);
     }
     Base::look_ahead(pass_.output, chunk);
     if (next) Base::look_ahead(problem_.input, *next);

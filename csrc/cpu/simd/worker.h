@@ -155,7 +155,7 @@ class alignas(kCacheLine) Worker {
             .h_prev = remembers(firing) ? arena + firing.h_prev + slice.units.begin : nullptr,
             .stride = band.stride,
             .records = records ? records + slice.units.begin : nullptr,
-            .record_stride = band.records.width,
+            .record_stride = band.records.row_stride,
             .field = band.band.size,
             .has_forget = band.gates == 4};
   }
@@ -170,8 +170,8 @@ class alignas(kCacheLine) Worker {
     }
   }
 
-  // And a band's records, which backward visits from the last.
-  void look_ahead(const View& reserve, const BandPlan& band, const Chunk& chunk, bool from_last) {
+  // And a band's records.
+  void look_ahead(const View& reserve, const BandPlan& band, const Chunk& chunk) {
     if (!looks_ahead() || !reserve.data) return;
     const int64_t ends[] = {plan_.schedule.position(chunk.first_step),
                             plan_.schedule.position(chunk.first_step + chunk.steps - 1)};
@@ -179,15 +179,17 @@ class alignas(kCacheLine) Worker {
         plan_.schedule.firings_before(band.band.period, std::min(ends[0], ends[1]));
     const int64_t end =
         plan_.schedule.firings_before(band.band.period, std::max(ends[0], ends[1]) + 1);
-    for (int64_t index = 0; index < end - begin; ++index) {
-      const int64_t firing = from_last == plan_.schedule.reverse ? begin + index : end - 1 - index;
-      lookahead_.add(Lines::of(reserve.as<T>() + band.records.offset(firing, chunk.first_row),
-                               chunk.rows * band.records.width));
+    const int64_t firings = end - begin, spans = problem_.packed() ? firings : chunk.rows;
+    for (int64_t span = 0; firings > 0 && span < spans; ++span) {
+      const int64_t offset = problem_.packed() ? band.records.offset(begin + span, chunk.first_row)
+                                               : band.records.offset(begin, chunk.first_row + span);
+      lookahead_.add(Lines::of(reserve.as<T>() + offset,
+                               (problem_.packed() ? chunk.rows : firings) * band.records.width));
     }
   }
 
  private:
-  static constexpr int64_t kLookaheadSpans = 128;
+  static constexpr int64_t kLookaheadSpans = 256;
 
   // Members share cache lines of these tensors, and a row or two are no burden on memory.
   bool looks_ahead() const {
