@@ -120,6 +120,7 @@ void Plan::add_terms(int64_t reader) {
   if (plan.recurrent) add_term(plan, reader);
 }
 
+// A term meets at most one row for each firing of its source, or of its reader for the input.
 bool Plan::narrows(const Band& reader, int64_t source, int64_t width) const {
   if (packing.has_gains && !packing.frozen) {
     const int64_t period = source == kInput ? reader.period : bands[source].band.period;

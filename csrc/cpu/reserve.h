@@ -51,8 +51,7 @@ class Records {
   Range spare;  // the end of the band's room, which this call's firings do not reach
 
   Records(const Problem& problem, const Band& band, int64_t start)
-      : width(record_width(problem.config, band, problem.h0.given)),
-        start_(start) {
+      : width(record_width(problem.config, band, problem.h0.given)), start_(start) {
     const Schedule schedule = problem.schedule(0);
     const int64_t firings = schedule.firings(band.period);
     row_stride = problem.packed() ? width : firings * width;

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from cwt_ext import CWTLSTM
 from cwt_ext.backends import reference
 from cwt_ext.backends.autocast import converted
 from cwt_ext.backends.native import autograd, cpu
@@ -23,8 +24,9 @@ KINDS = {
     "wide and long": (70, 3, 150, 140),
     "long": (450, 2, 8, 12),
 }
-# Enough for weight gradients to gather their operands, and too much for many seeds.
-SIZES = KINDS | {"many units": (12, 28, 60, 490)}
+# Too much for many seeds: enough for weight gradients to gather their operands, and for bfloat16's
+# forward products to be in integers.
+SIZES = KINDS | {"many units": (12, 28, 60, 490), "wide with many rows": (120, 24, 70, 150)}
 
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
 
@@ -100,6 +102,21 @@ def assert_bfloat16_is_near(call, weights_dtype, tolerance=2e-2):
     # Rounding moves a few of a ReLU's units across zero, which changes their gradients outright.
     count = 2 if call.config.cell == "relu" else None
     assert_near(actual[:count], expected[:count], tolerance)
+
+
+def loss_after_training(autocast, steps):
+    """On recalling a value from two steps before, with a layer that is wide enough to narrow."""
+    torch.manual_seed(0)
+    layer, head = CWTLSTM(48, 48, periods=(1,)), torch.nn.Linear(48, 1)
+    optimiser, losses = torch.optim.Adam([*layer.parameters(), *head.parameters()], 0.02), []
+    for input in torch.randn(120, steps, 16, 48):
+        with torch.autocast("cpu", enabled=autocast):
+            output = layer(input)[0]
+        losses.append((head(output.float())[2:, :, 0] - input[:-2, :, 0]).square().mean())
+        optimiser.zero_grad()
+        losses[-1].backward()
+        optimiser.step()
+    return torch.stack(losses[-20:]).mean().item()
 
 
 def frozen_results(call, dtype, packed=None):

@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
-from kernel_checks import assert_near
+from kernel_checks import assert_near, loss_after_training
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from cwt_ext import CWTLSTM, _cpu, accelerate
 from cwt_ext._torch_compat import has_amx
+from cwt_ext.backends.native import cpu
 
 
 @pytest.fixture
@@ -69,6 +70,42 @@ def test_a_stack_under_autocast_is_near_float32(packed):
         return output, *torch.autograd.grad(output.square().sum(), [state, *layer.parameters()])
 
     assert_near(results(True), results(False), 0.02)
+
+
+@pytest.mark.parametrize("weights_follow", [False, True])
+@pytest.mark.parametrize("decades", [0, 6])
+def test_many_rows_are_as_precise_as_bfloat16_weights(decades, weights_follow):
+    """Enough rows for integers to stand in, on processors with no instruction for bfloat16."""
+    torch.manual_seed(0)
+    layer, units = CWTLSTM(128, 128, periods=(1,)), torch.logspace(-decades / 2, decades / 2, 128)
+    input = (torch.randn(400, 4, 128) * units).bfloat16().float()
+    with torch.no_grad():
+        layer.weight_ih_l0 /= units if weights_follow else 1
+        exact = layer(input)[0]
+        rounded = copy.deepcopy(layer).bfloat16().float()(input)[0].bfloat16()
+        with torch.autocast("cpu"):
+            output = layer(input)[0]
+    slack = 1.5 if cpu.products()["bfloat16"] == "bfloat16" else 1  # which rounds h too
+    assert (output - exact).norm() <= slack * (rounded - exact).norm()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_among_many_rows_a_value_that_is_not_finite_stays_in_its_own(value):
+    torch.manual_seed(0)
+    layer, input = CWTLSTM(64, 64, periods=(1,)), torch.randn(400, 4, 64)
+    input[7, 2, 5] = value
+    with torch.no_grad():
+        exact = layer(input)[0]
+        with torch.autocast("cpu"):
+            output = layer(input)[0]
+    torch.testing.assert_close(output.float(), exact, atol=0.02, rtol=0, equal_nan=True)
+
+
+@pytest.mark.slow
+def test_training_on_many_rows_reaches_float32s_loss():
+    exact, mixed = (loss_after_training(autocast, steps=48) for autocast in (False, True))
+    assert exact < 0.2
+    assert mixed < 1.1 * exact
 
 
 def test_second_derivatives_under_autocast():

@@ -213,7 +213,7 @@ def test_info_reports_the_threads_and_products_in_use():
     code = "import torch; torch.set_num_threads(4); from cwt_ext.cli.info import info; info(True)"
     facts = json.loads(run_python(code, OMP_THREAD_LIMIT="3", CWT_CPU_ISA="baseline").stdout)
     assert (facts["threads"], facts["instruction_set"]) == (3, "baseline")
-    assert "bfloat16 in float32" in facts["products"]
+    assert any(used.startswith("bfloat16 in float32") for used in facts["products"])
 
 
 @pytest.mark.slow

@@ -110,6 +110,17 @@ def test_bfloat16_matches_the_reference(kind, seed, weights_dtype):
     assert_bfloat16_is_near(random_call(kind, seed), weights_dtype)
 
 
+@pytest.mark.parametrize(("kind", "seed"), [("wide with many rows", seed) for seed in range(10)])
+@pytest.mark.slow
+def test_bfloat16_on_many_rows_matches_the_reference_and_repeats(kind, seed):
+    call, sets = random_call(kind, seed), _cpu.instruction_sets()
+    torch.set_num_threads((1, 2, 5)[seed % 3])
+    _cpu.limit_instruction_set(sets[seed // 3 % len(sets)])
+    assert_bfloat16_is_near(call, torch.bfloat16 if seed % 2 else torch.float32)
+    call = call._replace(input=call.input.bfloat16())
+    torch.testing.assert_close(cpu.forward(call, True), cpu.forward(call, True), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("instruction_set", _cpu.instruction_sets())
 def test_bfloat16_results_are_rounded_as_torch_rounds(instruction_set):
     _cpu.limit_instruction_set(instruction_set)

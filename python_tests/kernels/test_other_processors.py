@@ -18,6 +18,7 @@ from kernel_checks import (
     assert_bfloat16_is_near,
     assert_near,
     frozen_results,
+    loss_after_training,
     random_call,
     values_and_gradients,
 )
@@ -145,7 +146,7 @@ def send_to(driver, config, threads, monkeypatch):
 
 
 CASES = [(kind, seed) for kind in KINDS if kind != "wide and long" for seed in range(5)]
-CASES.append(("many units", 0))
+CASES += [("many units", 0), ("wide with many rows", 1)]
 
 
 @pytest.mark.parametrize(("kind", "seed"), CASES)
@@ -165,22 +166,9 @@ def test_training_with_bfloat16_products_reaches_float32s_loss(driver, monkeypat
     if driver[1] != "avx512_bf16":
         pytest.skip("one build with bfloat16 products is enough, and this is the quickest")
 
-    def final_loss(autocast):
-        torch.manual_seed(0)
-        layer, head = CWTLSTM(48, 48, periods=(1,)), torch.nn.Linear(48, 1)
-        if autocast:
-            send_to(driver, layer.layer_config, 1, monkeypatch)
-        optimiser, losses = torch.optim.Adam([*layer.parameters(), *head.parameters()], 0.02), []
-        for input in torch.randn(120, 6, 16, 48):  # recall a value from two steps before
-            with torch.autocast("cpu", enabled=autocast):
-                output = layer(input)[0]
-            losses.append((head(output.float())[2:, :, 0] - input[:-2, :, 0]).square().mean())
-            optimiser.zero_grad()
-            losses[-1].backward()
-            optimiser.step()
-        return torch.stack(losses[-20:]).mean().item()
-
-    exact, mixed = final_loss(False), final_loss(True)
+    exact = loss_after_training(autocast=False, steps=6)
+    send_to(driver, CWTLSTM(48, 48, periods=(1,)).layer_config, 1, monkeypatch)
+    mixed = loss_after_training(autocast=True, steps=6)
     print(f"float32 {exact:.4f}, bfloat16 {mixed:.4f}")
     assert exact < 0.2
     assert mixed < 1.1 * exact

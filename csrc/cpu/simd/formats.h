@@ -3,7 +3,7 @@
 // differs between processors is `add_products`: lane by lane, sum + the dot product of two words.
 //
 // Rounding errors grow with the gate sums, but the range in which a gate is sensitive does not. So
-// a frozen row whose sums would have a root mean square above `kLargestSums` is not narrowed.
+// a row with gains whose sums would have a root mean square above `kLargestSums` is not narrowed.
 #pragma once
 
 #include "cpu/precision.h"

@@ -28,6 +28,7 @@ class Forward : Worker<T> {
     if (!problem.lowered || ForBfloat16::kGroup > 1 || problem.total_rows < kFewestScaledRows) {
       return Base::packing(problem);
     }
+    // With no instruction for bfloat16, forward multiplies as a frozen layer would.
     Packing stand_in = frozen_packing<T>(Precision::kBfloat16, cross);
     stand_in.frozen = false;
     return stand_in;

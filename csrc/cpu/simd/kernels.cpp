@@ -82,6 +82,7 @@ std::vector<std::string> products(bool spare_adders) {
       names.back() = std::string(kCrossed<F> ? "Winograd " : "") + F::kName;
     });
   }
+  if (ForBfloat16::kGroup < ForFrozen16::kGroup) names[0] += " and " + names[2];
   return names;
 }
 

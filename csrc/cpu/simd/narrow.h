@@ -1,9 +1,9 @@
 // Rounding the operands of a product to a narrow format. Word i of `words` holds the values
 // i, i + words, i + 2 × words and so on, so that narrowing never moves a value between lanes.
 //
-// Frozen weights come with a gain for each column of the source: the root mean square of its
-// weights. They are divided by it and the source is multiplied, so a row is rounded according to
-// what each value adds to the gates, whatever its units (as in SmoothQuant, Xiao et al. 2023).
+// Frozen or integer weights come with a gain for each column of the source: the root mean square of
+// its weights. They are divided by it and the source is multiplied, so a row is rounded according
+// to what each value adds to the gates, whatever its units (as in SmoothQuant, Xiao et al. 2023).
 #pragma once
 
 #include <cmath>
