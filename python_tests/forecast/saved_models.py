@@ -19,6 +19,7 @@ CASES = {
     "soft_sensor": ("plant", {"horizon": 0}, {}),
     "many_series": ("fleet", {}, {"series": "site", "known": ["plan", "mode"]}),
     "no_times": ("untimed", {"model": "linear"}, {}),
+    "monthly": ("monthly", {"model": "linear", "window": None}, {}),
 }
 
 
@@ -38,6 +39,7 @@ def forecasts(model, table):
 def write_tables():
     modes = fleet(200).assign(mode=lambda t: np.where(t["plan"] > 0, "day", "night"))
     tables = {"plant": plant(200).reset_index(), "fleet": modes, "untimed": plant(200, freq=None)}
+    tables["monthly"] = plant(120, freq="MS")[["y"]].reset_index()
     for name, table in tables.items():
         if not (SAVED / f"{name}.csv").exists():
             table.to_csv(SAVED / f"{name}.csv", index=False, float_format="%.2f")
