@@ -97,3 +97,17 @@ def test_every_step_learns_a_late_answer_to_a_known_input():
     model = small(horizon=20, epochs=6, batch_size=64).fit(table, "y", known="plan")
     errors = model.backtest(table).groupby("step")[["forecast", "actual"]].apply(rmse)
     assert errors.max() < 0.4 * table["y"].std()
+
+
+@pytest.mark.slow
+def test_networks_that_win_a_short_validation_by_luck_cost_little():
+    """The linear path is all that a random walk needs."""
+    ratios = []
+    for seed in range(6):
+        table = pd.DataFrame({"y": np.random.default_rng(seed).normal(0.1, size=400).cumsum()})
+        models = (
+            small(horizon=6, hidden=16, epochs=8, model=name) for name in ("cwtlstm", "linear")
+        )
+        blend, linear = (rmse(model.fit(table, "y").backtest(table)) for model in models)
+        ratios.append(blend / linear)
+    assert max(ratios) < 1.1

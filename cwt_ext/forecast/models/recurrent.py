@@ -25,6 +25,7 @@ _FIRST_SHARE = 0.75
 _CLOSE_ENOUGH_TO_CORRECT = 0.25
 _FEW_ORIGINS = 10
 _FEW_HORIZONS = 5  # of validation origins: on fewer, the networks would win the blend by luck
+_PRIOR_ORIGINS = 64  # the belief that the linear path needs no correction is worth this many
 
 
 class Recurrent(TorchModel):
@@ -136,12 +137,19 @@ class Recurrent(TorchModel):
 
     @torch.no_grad()
     def _choose_blend(self, objective: "_Objective", origins: Tensor) -> None:
-        """Weigh the two kinds of member against the linear path, which gets the rest."""
+        """Weigh the two kinds of member against the linear path, which gets the rest.
+
+        The same origins chose the epoch, so the best weights flatter the networks. They shrink
+        as a ridge regression's would: the fewer the origins and the noisier, the more.
+        """
         relative = torch.tensor(self.network.relative, device=origins.device)
         kinds = torch.stack([kind / kind.sum() for kind in (~relative, relative) if kind.any()])
         tenths = torch.cartesian_prod(*[torch.arange(11)] * len(kinds)).view(-1, len(kinds))
         options = tenths[tenths.sum(dim=1) <= 10].to(kinds) / 10 @ kinds
-        self.blend_weights.copy_(options[objective.losses(options, origins).argmin()])
+        losses = objective.losses(options, origins)
+        unexplained = (losses.min() / losses[0]).nan_to_num()  # the first has no networks
+        shrinkage = len(origins) / (len(origins) + _PRIOR_ORIGINS * unexplained)
+        self.blend_weights.copy_(shrinkage * options[losses.argmin()])
 
 
 def _with_memo(task: Task) -> Task:
