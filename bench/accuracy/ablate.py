@@ -94,6 +94,7 @@ PARTS = {
     "structural": Part(patch.object(structural.StructuralMixture, "choose", _nothing)),
     "outliers": _of_structural("outliers", _zero),
     "likelihood": _of_structural("_RECENT_ROWS", 0),
+    "moving_days": _of_structural("moving_days_autocorrelation", lambda: np.zeros((2, 1))),
     "own_window": Part(patch.object(ridge.OwnWindow, "choose", _nothing)),
     "all_columns": Part(patch.object(ridge.AllColumns, "choose", _nothing)),
     "folds": Part(patch.object(ridge, "_ENOUGH_VALIDATION_WINDOWS", 0)),
@@ -101,6 +102,7 @@ PARTS = {
     "fallback": Part(patch.object(linear.Linear, "_has_fallback", False)),
     "networks": _blend(torch.zeros_like),
     "chosen_blend": _blend(lambda weights: torch.full_like(weights, 0.5 / len(weights))),
+    "shrunk_blend": Part(patch.object(recurrent, "_PRIOR_ORIGINS", 0), "cwtlstm"),
     "refit": Part(patch.object(fitting, "train_further", _nothing), "cwtlstm"),
     "from_last": _of_networks(patch.object(recurrent, "_CLOSE_ENOUGH_TO_CORRECT", np.inf)),
     "known_history": _of_networks(

@@ -102,5 +102,12 @@ def _from_2(description: Description, tensors: Tensors) -> None:
         tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, 3 * known))
 
 
-_STEPS: list[Callable[[Description, Tensors], None]] = [_from_1, _from_2]
+def _from_3(description: Description, tensors: Tensors) -> None:
+    """Its structural forecast knew no moving days, and each candidate stood for itself alone."""
+    description["schema"]["moving_days"] = False
+    for name in [name for name in tensors if name.endswith("structural.log_weights")]:
+        tensors[name.replace("log_weights", "log_counts")] = torch.zeros_like(tensors[name])
+
+
+_STEPS: list[Callable[[Description, Tensors], None]] = [_from_1, _from_2, _from_3]
 FORMAT = len(_STEPS) + 1

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from dateutil.easter import easter
 from forecast_cases import rmse
 
 from cwt_ext.forecast import Forecaster
@@ -12,6 +13,7 @@ from cwt_ext.forecast.models.structural import (
     StructuralMixture,
     autocovariance,
     outliers,
+    priority_sample,
     whitening,
 )
 
@@ -28,7 +30,8 @@ def forecast_of_one_candidate(y, origins, horizon, power):
     mixture = StructuralMixture(layout)
     candidate = torch.tensor([[np.exp(power), 1, 0.2, 2, 5, 1e-20, 1, 1e-20]]).log().float()
     mixture.load_state_dict(
-        mixture.state_dict() | {"candidates": candidate, "log_weights": torch.zeros(1)}
+        mixture.state_dict()
+        | {"candidates": candidate, "log_counts": torch.zeros(1), "log_weights": torch.zeros(1)}
     )
     return mixture(windows, torch.tensor(origins))[..., 0].numpy()
 
@@ -55,6 +58,18 @@ def test_levinsons_recursion_inverts_the_cholesky_factor():
     covariance = (by_lag / by_lag[:, :1])[:, (rows[:, None] - rows).abs()]
     expected = torch.linalg.cholesky(covariance).inverse().float()
     torch.testing.assert_close(whitening(by_lag), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_sample_of_candidates_carries_the_weight_of_them_all():
+    weights = torch.cat([torch.ones(2000), torch.tensor([300.0, 700.0])])
+    sample, log_counts = priority_sample(weights.log(), 100)
+    assert sample[:2].tolist() == [2001, 2000]
+    assert not log_counts[:2].any()
+    assert (weights[sample] * log_counts.exp()).sum() == pytest.approx(3000, rel=0.15)
+
+    sample, log_counts = priority_sample(weights.log(), 5000)
+    assert len(sample.unique()) == len(weights)
+    assert not log_counts.any()
 
 
 @pytest.mark.parametrize("rows", [60, 300])
@@ -87,6 +102,22 @@ def test_growth_with_a_season_that_grows_too_is_followed_from_few_rows(seed):
     result = Forecaster(horizon=12, model="linear").fit(table, "y").backtest(table)
     assert rmse(result) < 0.032 * result["actual"].mean()  # the noise alone is 0.02
     assert (result["flags"] == "").mean() > 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moving", ["working days", "Easter"])
+def test_months_follow_the_days_that_move_between_them(moving):
+    days = pd.date_range("2001", "2024-12-31")
+    sundays = pd.to_datetime([easter(year) for year in days.year.unique()])
+    holidays = sum(days.isin(sundays + pd.Timedelta(days=day)) for day in range(-3, 2))
+    effect = days.day_of_week < 5 if moving == "working days" else holidays
+    months = pd.Series(effect, days).resample("MS").sum()
+    table = (100 + months + np.random.default_rng(0).normal(0, 0.2, len(months))).to_frame("y")
+    with_them, without = (
+        rmse(Forecaster(horizon=12, model="linear", calendar=on).fit(table, "y").backtest(table))
+        for on in (True, False)
+    )
+    assert with_them < 0.9 * without
 
 
 @pytest.mark.slow

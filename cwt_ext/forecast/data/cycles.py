@@ -1,6 +1,7 @@
 """The calendar as model inputs, and the length of a season."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import cast
 
 import numpy as np
@@ -19,6 +20,8 @@ _CLEAR_F = 3.0
 _SEASONS_READ = 4
 _SHORTEST_CONTEXT, _LONGEST_CONTEXT = 160, 1_024
 _LONGEST_SOUGHT = 1_000
+_YEARS = ("1901", "2097")  # seven whole turns of the 28-year cycle of weekdays
+_EASTER_DAYS = range(-4, 2)  # from the Wednesday before to the Monday after
 
 
 def choose_cycles(grid: Grid, times: pd.Index) -> list[str]:
@@ -64,6 +67,24 @@ def calendar_inputs(cycles: Sequence[str], times: pd.Index) -> Iterator[np.ndarr
             yield np.cos(harmonic * angle)
     if "week" in cycles:
         yield from (np.asarray(local.day_of_week == day) for day in _DAYS_APART)
+
+
+@cache
+def moving_days_autocorrelation() -> np.ndarray:
+    """Of a month's working days and of its days of Easter, less the usual for it: (2, lags).
+
+    Both move from year to year, so no season holds them. But they nearly repeat, and so a series'
+    own past tells their effect, whatever its dates. The lags wrap around.
+    """
+    days = pd.date_range(*_YEARS, inclusive="left")
+    easter = pd.date_range(*_YEARS, freq=pd.offsets.Easter())
+    holidays = np.add.outer(easter.to_numpy(), np.array(_EASTER_DAYS, "timedelta64[D]")).ravel()
+    # A week sums to nothing, so that February's length does not count.
+    marks = {"working": np.where(days.day_of_week < 5, 2, -5), "easter": days.isin(holidays)}
+    counts = pd.DataFrame(marks, days).resample("MS").sum().to_numpy().T.reshape(2, -1, 12)
+    unusual = (counts - counts.mean(axis=1, keepdims=True)).reshape(2, -1)
+    covariance = np.fft.irfft(np.abs(np.fft.rfft(unusual)) ** 2)
+    return covariance / covariance[:, :1]
 
 
 def choose_context(

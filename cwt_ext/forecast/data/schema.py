@@ -77,6 +77,7 @@ class Schema:
     reading: Spec
     context: int = 1
     seasons: list[int] = field(default_factory=list)
+    moving_days: bool = False
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Schema":
@@ -113,6 +114,7 @@ class Schema:
             flags=len(self.flagged),
             context=self.context,
             seasons=tuple(self.seasons),
+            moving_days=self.moving_days,
         )
 
 
@@ -179,6 +181,7 @@ def choose_schema(table: Table, parts: np.ndarray, settings: Settings, named: Ro
         season=season,
         context=context,
         seasons=seasons,
+        moving_days=settings.calendar and (table.grid.unit, table.grid.count) == ("month", 1),
         max_gap=_default_max_gap(window, first_target) if max_gap is None else max_gap,
         reading=table.spec.using(columns),
     )

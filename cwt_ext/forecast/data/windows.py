@@ -28,6 +28,7 @@ class WindowLayout:
     flags: int
     context: int = 1  # the most rows of the targets' own past that a forecast reads
     seasons: tuple[int, ...] = ()  # those that fit in the context
+    moving_days: bool = False  # rows are months, whose working days and Easter move
 
     @property
     def leads(self) -> range:

@@ -1,10 +1,10 @@
 """A forecast of each target from its own long history: a mixture of structural models.
 
 A candidate is a Box-Cox transform and a sum of noise, an AR(1) term, a random walk, a damped
-slope, a drift and slowly changing seasons (Harvey, 1989). Its changes from row to row are
-stationary, so one Cholesky factor gives its exact forecast and likelihood for any length of
-history. Nothing is optimised: candidates are drawn from a prior, and weighted by their errors on
-the training windows and by the likelihood of the latest rows.
+slope, a drift, slowly changing seasons (Harvey, 1989) and, for months, the effects of working days
+and Easter. Its changes from row to row are stationary, so one Cholesky factor gives its exact
+forecast and likelihood for any length of history. Nothing is optimised: candidates are drawn from
+a prior, and weighted by their errors on the training windows and the latest rows' likelihood.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cwt_ext.forecast.data.cycles import moving_days_autocorrelation
 from cwt_ext.forecast.data.windows import WindowLayout, Windows, spread_out
 
 # The mean and standard deviation of each parameter's logarithm; for the power, of its logit.
@@ -34,7 +35,8 @@ _SEASON_PRIOR = {
     "changing_seasons": (4.0, 1.5),
     "roughness": (0.0, 2.0),
 }
-_MOST_DRAWN, _FEWEST_KEPT = 256, 8
+_MOVING_DAYS_PRIOR = {"working_days": (-1.5, 2.5), "easter": (-3.0, 2.5)}
+_MOST_DRAWN, _FEWEST_KEPT = 1_024, 8
 # Candidates × rows², which is the size of their filters.
 _MOST_DRAWN_ENTRIES, _MOST_ENTRIES_AT_ONCE, _MOST_KEPT_ENTRIES = 1 << 26, 1 << 24, 1 << 21
 _MOST_FILTERED = 1 << 25  # candidates × training windows × rows
@@ -53,13 +55,17 @@ class Filters(NamedTuple):
 
 class StructuralMixture(nn.Module):
     candidates: Tensor  # (candidates, parameters), in the order of the priors
+    log_counts: Tensor  # how many of the drawn candidates each stands for
     log_weights: Tensor
 
     def __init__(self, layout: WindowLayout) -> None:
         super().__init__()
         self.layout = layout
         self._prior = [*_PRIOR.values(), *[*_SEASON_PRIOR.values()] * len(layout.seasons)]
+        if layout.moving_days:
+            self._prior += _MOVING_DAYS_PRIOR.values()
         self.candidates = nn.Buffer(torch.zeros(0, len(self._prior)))
+        self.log_counts = nn.Buffer(torch.zeros(0))
         self.log_weights = nn.Buffer(torch.zeros(0))
         self.discounts_outliers = nn.Buffer(torch.tensor(False))
         self._filters: Filters | None = None
@@ -77,7 +83,7 @@ class StructuralMixture(nn.Module):
         return forecast.mT
 
     def choose(self, windows: Windows, origins: Tensor) -> None:
-        """Draw candidates, and keep as many of the best as are cheap to run."""
+        """Draw candidates, and keep as many as are cheap to run."""
         layout = self.layout
         if not layout.own or layout.context < 2:
             return
@@ -91,16 +97,17 @@ class StructuralMixture(nn.Module):
         scores = self._scores(candidates, windows, origins)
         values = max(1, len(origins)) * layout.targets * layout.context
         kept = max(_FEWEST_KEPT, min(_MOST_KEPT_ENTRIES // entries, _MOST_FILTERED // values))
-        best = scores.argsort(descending=True, stable=True)[:kept]
-        self.candidates, self.log_weights, self._filters = candidates[best], scores[best], None
+        sample, self.log_counts = priority_sample(scores, kept)
+        self.candidates, self._filters = candidates[sample], None
+        plain = self.log_counts + scores[sample]
         self.discounts_outliers.fill_(True)
         self.reweigh(windows, origins)
-        if self.log_weights.logsumexp(0) <= scores[best].logsumexp(0):
+        if self.log_weights.logsumexp(0) <= plain.logsumexp(0):
             self.discounts_outliers.fill_(False)
-            self.log_weights = scores[best]
+            self.log_weights = plain
 
     def reweigh(self, windows: Windows, origins: Tensor) -> None:
-        self.log_weights = self._scores(self.candidates, windows, origins)
+        self.log_weights = self.log_counts + self._scores(self.candidates, windows, origins)
 
     def _scores(self, candidates: Tensor, windows: Windows, origins: Tensor) -> Tensor:
         """Log weights, by the squared error over the horizon, in the table's units."""
@@ -130,7 +137,22 @@ class StructuralMixture(nn.Module):
         """How many candidates are kept depends on the table."""
         count = len(state.get(f"{prefix}candidates", ()))
         self.candidates = self.candidates.new_zeros(count, len(self._prior))
+        self.log_counts = self.log_counts.new_zeros(count)
         self.log_weights, self._filters = self.log_weights.new_zeros(count), None
+
+
+def priority_sample(log_weights: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Positions, the heaviest first, and the logarithm of how many each stands for.
+
+    The heaviest alone would be much alike. So the light are drawn by lot, and those drawn carry
+    the weight of the rest (Duffield, Lund and Thorup's priority sampling).
+    """
+    lots = torch.rand(len(log_weights), generator=torch.Generator().manual_seed(0))
+    priorities = log_weights - lots.to(log_weights).log()
+    ranked, order = nn.functional.pad(priorities, (0, 1), value=-math.inf).sort(descending=True)
+    sample = order[: min(size, len(log_weights))]
+    sample = sample[log_weights[sample].argsort(descending=True, stable=True)]
+    return sample, (ranked[len(sample)] - log_weights[sample]).clamp(min=0)
 
 
 def autocovariance(candidates: Tensor, seasons: tuple[int, ...], lags: int) -> Tensor:
@@ -139,11 +161,15 @@ def autocovariance(candidates: Tensor, seasons: tuple[int, ...], lags: int) -> T
     _, noise, walk, ar, ar_rows, slope, slope_rows, drift = values[: len(_PRIOR)]
     lag = torch.arange(-1, lags + 1, dtype=torch.float64, device=values.device).abs()
     stationary = noise * (lag == 0) + ar * torch.exp(-lag / ar_rows)
-    seasonal = values[len(_PRIOR) :].unflatten(0, (len(seasons), len(_SEASON_PRIOR)))
+    end = len(_PRIOR) + len(seasons) * len(_SEASON_PRIOR)
+    seasonal = values[len(_PRIOR) : end].unflatten(0, (len(seasons), len(_SEASON_PRIOR)))
     for season, (fixed, changing, lasting, roughness) in zip(seasons, seasonal, strict=True):
         apart = torch.sin(math.pi * lag / season) / math.sin(math.pi / season)
         size = fixed + changing * lasting * torch.exp(-lag / (season * lasting))
         stationary += size * torch.exp(-roughness * apart**2)
+    if len(moving_days := values[end:]):
+        by_lag = moving_days_autocorrelation().take(lag.long().tolist(), axis=1, mode="wrap")
+        stationary += moving_days[..., 0].T @ values.new_tensor(by_lag)
     lag = lag[1:-1]
     trend = walk * (lag == 0) + slope * torch.exp(-lag / slope_rows) + drift
     return trend - stationary.diff(n=2)
