@@ -70,6 +70,16 @@ def _british_demand() -> pd.Series:
     return _r_data("forecast/taylor")["x"].rolling(2).mean()[1::2]
 
 
+def _visitor_nights() -> pd.DataFrame:
+    regions = _r_data("fpp2/visnights").drop(columns="rownames").items()
+    tables = [_table(nights, "QS").assign(series=region) for region, nights in regions]
+    return pd.concat(tables, ignore_index=True)
+
+
+def _nitrogen_oxides() -> pd.Series:
+    return _r_data("robustbase/ambientNOxCH")["zg"].ffill().dropna()
+
+
 GROUPS: dict[str, dict[str, Task]] = {
     "published": {
         "passengers": Task("air_passengers.csv", 12),
@@ -123,5 +133,14 @@ GROUPS: dict[str, dict[str, Task]] = {
         "daily_demand": _one("fpp2/elecdaily", "D", 7, "Demand", 365),
         "suburban_trains": _one("modeldata/Chicago", "D", 7, "Harlem", 420),
         "departures": _day_ahead(_departures),
+        "souvenirs": _one("fpp3/souvenirs", "MS", 12, "Sales"),
+        "distance_driven": _one("datasets/Seatbelts", "MS", 12, "kms"),
+        "rear_seat_injuries": _one("datasets/Seatbelts", "MS", 12, "rear"),
+        "british_gas": _one("datasets/UKgas", "QS", 8),
+        "australian_electricity": _one("fpp2/qauselec", "QS", 8),
+        "visitor_nights": Task(_visitor_nights, 4, roles={"series": "series"}),
+        "later_births": _one("mosaicData/Births2015", "D", 7, "births", 365),
+        "western_station": _one("modeldata/Chicago", "D", 7, "Western", 420),
+        "nitrogen_oxides": Task(lambda: _table(_nitrogen_oxides(), "D"), 7),
     },
 }
