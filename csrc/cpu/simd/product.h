@@ -98,7 +98,10 @@ CWT_INLINE void for_each_height(int64_t rows, int64_t vectors, Run run) {
     Range part{0, (rows - (height - 1) * tiles) * height};
     // Where a multiply-add takes five cycles, 4 × 2 sums are too few, and too many to have copies.
     constexpr bool kFloats = std::is_floating_point_v<Element<typename F::Sum>>;
-    if (kFloats && kRegisters == 16 && kMost == 6 && rows == 8) part.end = height = 5;
+    if (kFloats && kRegisters == 16 && kMost == 6 && (rows == 8 || rows == 9 || rows == 13)) {
+      part.end = rows - 3;
+      height = part.end / (tiles - 1);
+    }
     for (; part.begin < rows; height = std::min(height - 1, part.size())) {
       with_constant<kMost>(height,
                            [&](auto constant) CWT_INLINE_LAMBDA { run(constant, width, part); });
